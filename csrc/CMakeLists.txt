@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.18)
+project(kvflow LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+option(KVFLOW_WERROR "Treat compiler warnings as errors" OFF)
+set(KVFLOW_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS module.cpp core/*.cpp copy/*.cpp disk/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(_native PRIVATE Threads::Threads)
+target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${KVFLOW_WERROR}>:-Werror>)
+if(KVFLOW_SANITIZE)
+  target_compile_options(_native PRIVATE -fsanitize=${KVFLOW_SANITIZE} -fno-sanitize-recover=all
+                                         -fno-omit-frame-pointer -g -O1 -D_GLIBCXX_ASSERTIONS)
+  target_link_options(_native PRIVATE -fsanitize=${KVFLOW_SANITIZE})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION kvflow)

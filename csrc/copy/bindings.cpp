@@ -1,0 +1,5 @@
+#include <nanobind/nanobind.h>
+
+namespace kvflow {
+void bind_copy(nanobind::module_) {}
+}  // namespace kvflow

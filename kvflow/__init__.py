@@ -1,0 +1,1 @@
+"""An asyncio KV-cache manager for LLM serving."""

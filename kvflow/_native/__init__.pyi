@@ -1,0 +1,3 @@
+from kvflow._native import copy as copy
+from kvflow._native import core as core
+from kvflow._native import disk as disk

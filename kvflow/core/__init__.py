@@ -1,0 +1,1 @@
+"""Decides: layouts and capacity. No asyncio, threads, files or clock."""

@@ -1,0 +1,1 @@
+"""Moves bytes between devices and stores. Knows no request."""
