@@ -1,5 +1,72 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "copy/dlpack.h"
+#include "copy/host_copier.h"
+#include "copy/mapping.h"
+
+namespace nb = nanobind;
 
 namespace kvflow {
-void bind_copy(nanobind::module_) {}
+namespace {
+
+using namespace copy;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using SpanArray = nb::ndarray<const uint64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using RangeArray = nb::ndarray<const int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+
+std::span<const Span> spans_of(const SpanArray& array) {
+  return {reinterpret_cast<const Span*>(array.data()), array.shape(0)};
+}
+
+// The (offset, bytes) ranges of one buffer of `size` bytes, as copies to the same place in another.
+std::vector<Span> mirror_spans(const RangeArray& ranges, uint64_t from, uint64_t to, int64_t size) {
+  std::vector<Span> spans;
+  spans.reserve(ranges.shape(0));
+  for (size_t i = 0; i < ranges.shape(0); ++i) {
+    const int64_t offset = ranges(i, 0), bytes = ranges(i, 1);
+    if (offset < 0 || bytes < 0 || bytes > size - offset) throw nb::index_error();
+    if (bytes > 0) spans.push_back({from + offset, to + offset, static_cast<uint64_t>(bytes)});
+  }
+  return spans;
+}
+
+void bind_host(nb::module_ module) {
+  module.attr("ABANDONED") = kAbandoned;
+  module.def("export_dlpack", export_dlpack);
+  module.def("copy_ranges", [](const RangeArray& ranges, uint64_t from, uint64_t to, int64_t size) {
+    for (const Span& span : mirror_spans(ranges, from, to, size)) {
+      std::memcpy(reinterpret_cast<void*>(span.destination), reinterpret_cast<void*>(span.source),
+                  span.bytes);
+    }
+  });
+
+  nb::class_<Completions>(module, "Completions")
+      .def(nb::init<>())
+      .def_prop_ro("descriptor", &Completions::descriptor)
+      .def("take", &Completions::take);
+
+  nb::class_<Mapping>(module, "Mapping")
+      .def(nb::init<size_t>())
+      .def_prop_ro("address", &Mapping::address)
+      .def_prop_ro("reserved", &Mapping::reserved)
+      .def("populate", &Mapping::populate, WithoutGil())
+      .def("discard", &Mapping::discard, WithoutGil());
+
+  nb::class_<HostCopier>(module, "HostCopier")
+      .def(nb::init<std::shared_ptr<Completions>, int>())
+      .def("submit", [](HostCopier& self, Ticket ticket,
+                        const SpanArray& spans) { return self.submit(ticket, spans_of(spans)); })
+      .def("stop", &HostCopier::stop, WithoutGil());
+}
+
+}  // namespace
+
+void bind_copy(nb::module_ module) { bind_host(module); }
+
 }  // namespace kvflow

@@ -34,6 +34,10 @@ class ArrayView(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
+    @property
+    def address(self) -> int:
+        """Where the first element lies."""
+
     def __dlpack__(self, **options: Any) -> Any: ...
 
     def __dlpack_device__(self) -> tuple[int, int]: ...
@@ -54,7 +58,10 @@ class Memory(Protocol):
     def view(
         self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
     ) -> ArrayView:
-        """`offset` and `strides` are in bytes; `dtype` has 8 bits or more."""
+        """`offset` and `strides` are in bytes; `dtype` has 8 bits or more.
+
+        A view may reach past `size`, over addresses that a later `resize` can map.
+        """
 
     def close(self) -> None:
         """Give the memory back, once no exported view is left."""

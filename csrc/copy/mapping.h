@@ -1,0 +1,32 @@
+// Host memory that grows and shrinks in place.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvflow::copy {
+
+class Mapping {
+ public:
+  // Reserves addresses only: memory is spent by `populate`, or on first touch.
+  explicit Mapping(size_t reserved);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(start_); }
+  size_t reserved() const { return reserved_; }
+
+  // Faults the range in, or throws and leaves none of it in.
+  void populate(size_t begin, size_t end);
+
+  // Gives the range's memory back. It reads as zeros, so a stale view cannot crash the process.
+  void discard(size_t begin, size_t end);
+
+ private:
+  size_t reserved_;
+  void* base_;
+  char* start_;
+};
+
+}  // namespace kvflow::copy

@@ -1,0 +1,169 @@
+"""Host memory for pools: faulted in ahead of use, and resized without moving."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvflow._native import copy as native
+from kvflow.errors import DeviceError, InvalidArgumentError
+from kvflow.storage.device import ArrayView, Stream
+from kvflow.storage.views import Region, dense_strides
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def check_size(size: int) -> None:
+    if size < 0:
+        raise InvalidArgumentError(f"a size in bytes cannot be negative; got {size}")
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0]: int(row[1]) for row in rows}
+
+
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cgroup_room(folder: Path, limit: str, usage: str, cache_prefix: str) -> int:
+    counters = _counters(folder / "memory.stat")
+    cache = counters[f"{cache_prefix}active_file"] + counters[f"{cache_prefix}inactive_file"]
+    return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cache
+
+
+def available_bytes() -> int:
+    """What the process can take before the machine, or its container, runs out of memory."""
+    limits = [_physical_bytes()]
+    absent = contextlib.suppress(OSError, ValueError, LookupError)  # No limit reads as "max".
+    with absent:
+        limits.append(1024 * _counters(Path("/proc/meminfo"))["MemAvailable:"])
+    with absent:
+        version_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        limits.append(_cgroup_room(_CGROUPS / "memory", *version_1))
+    with absent:
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
+        for group in (own, *own.parents):
+            with absent:
+                limits.append(_cgroup_room(_CGROUPS / group, "memory.max", "memory.current", ""))
+    return max(0, min(limits))
+
+
+def check_available(size: int) -> None:
+    if size > (available := available_bytes()):
+        raise DeviceError(
+            f"cannot take {size:,} bytes of host memory, as only {available:,} are available; "
+            'ask for a smaller size, or use device="meta" to keep the books without the bytes'
+        )
+
+
+def reserve(size: int) -> native.Mapping:
+    """Addresses for all of the machine's memory, or for `size` where address space is capped."""
+    with contextlib.suppress(RuntimeError):
+        return native.Mapping(_physical_bytes())
+    try:
+        return native.Mapping(size)
+    except RuntimeError as error:
+        raise DeviceError(
+            f"cannot reserve {size:,} bytes of addresses ({error}); raise `ulimit -v`"
+        ) from None
+
+
+def populate(mapping: native.Mapping, begin: int, end: int) -> None:
+    check_available(end - begin)
+    if end > mapping.reserved:
+        raise DeviceError(f"this memory can grow to {mapping.reserved:,} bytes, not to {end:,}")
+    try:
+        mapping.populate(begin, end)
+    except RuntimeError as error:
+        raise DeviceError(f"cannot take {end:,} bytes of host memory ({error})") from None
+
+
+class RegionMemory:
+    """A `Memory` over reserved addresses, which are given back when the last view lets go."""
+
+    def __init__(self, region: Region) -> None:
+        self.address = region.address
+        self.size = 0
+        self._region: Region | None = region
+        self._resizing = threading.Lock()
+
+    def resize(self, size: int) -> None:
+        check_size(size)
+        with self._resizing:
+            owner = self._open_region().owner
+            if size != self.size:
+                self._resize(owner, size)
+                self.size = size
+
+    def view(
+        self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
+    ) -> ArrayView:
+        return self._open_region().view(offset, shape, strides, dtype)
+
+    def close(self) -> None:
+        self._region = None
+
+    def _open_region(self) -> Region:
+        if (region := self._region) is None:
+            raise DeviceError("this memory has been closed")
+        return region
+
+    def _resize(self, owner: object, size: int) -> None:
+        raise NotImplementedError
+
+
+class HostMemory(RegionMemory):
+    def __init__(self, size: int) -> None:
+        check_size(size)
+        check_available(size)
+        mapping = reserve(size)
+        super().__init__(Region(mapping, mapping.address, mapping.reserved))
+        self.resize(size)
+
+    def _resize(self, owner: object, size: int) -> None:
+        assert isinstance(owner, native.Mapping)
+        if size > self.size:
+            populate(owner, self.size, size)
+        else:
+            owner.discard(size, self.size)
+
+
+def zeroed_table(size: int) -> NDArray[np.uint8]:
+    check_size(size)
+    check_available(size)
+    return np.zeros(size, np.uint8)
+
+
+def range_error(size: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"ranges must be an [n, 2] int64 array of (offset, bytes) within the {size:,} table bytes"
+    )
+
+
+class HostMirror:
+    """Two host buffers, so that kernels see only what was uploaded, as they do on a GPU."""
+
+    def __init__(self, size: int) -> None:
+        self.host = zeroed_table(size)
+        self._host_address = self.host.ctypes.data
+        uploaded = zeroed_table(size)
+        self._region = Region(uploaded, uploaded.ctypes.data, size)
+
+    def upload(self, ranges: NDArray[np.int64], stream: Stream) -> None:
+        try:
+            native.copy_ranges(ranges, self._host_address, self._region.address, self._region.size)
+        except (IndexError, TypeError):
+            raise range_error(self._region.size) from None
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: str) -> ArrayView:
+        return self._region.view(offset, shape, dense_strides(shape, dtype), dtype)
+
+    def close(self) -> None:
+        self._region = Region(None, 0, 0)
