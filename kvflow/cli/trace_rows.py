@@ -1,0 +1,181 @@
+"""Splits a trace file into rows, whether it holds JSON lines, a JSON array or a table."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from kvflow.textfile import TextFile, quoted
+
+MAX_LINE_CHARACTERS = 2**24
+MAX_TITLE_LINES = 100
+
+_CHUNK = 2**16
+_AZURE_COLUMNS = {"contexttokens": "input_length", "generatedtokens": "output_length"}
+_COLUMNS = {
+    "timestamp": "timestamp",
+    "inputlength": "input_length",
+    "outputlength": "output_length",
+    "hashids": "hash_ids",
+    **_AZURE_COLUMNS,
+}
+_REQUIRED = {
+    "timestamp": "timestamp",
+    "input_length": "input_length (or ContextTokens)",
+    "output_length": "output_length (or GeneratedTokens)",
+}
+_SEPARATORS = ",;\t| "
+_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{\]]|$))')
+_GAP = re.compile(r"[\s,\ufeff\x1e]*")
+_FORMATS = (
+    "JSON lines with timestamp, input_length, output_length and hash_ids (Mooncake), or a CSV "
+    "with TIMESTAMP, ContextTokens and GeneratedTokens (Azure)"
+)
+
+
+@attrs.frozen
+class Row:
+    """One request's fields, under Mooncake's names. `separator` is "" in JSON."""
+
+    line: int
+    fields: dict[str, Any]
+    separator: str
+    azure_names: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _squeeze(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _row(file: TextFile, line: int, pairs: Iterable[tuple[str, Any]], separator: str) -> Row:
+    fields: dict[str, Any] = {}
+    azure_names = False
+    for spelling, value in pairs:
+        name = _squeeze(spelling[:100])
+        if column := _COLUMNS.get(name):
+            azure_names |= name in _AZURE_COLUMNS
+            if column in fields and fields[column] != value:
+                raise file.error(line, f"{column} is given twice, with different values; keep one")
+            fields[column] = value
+    for column, description in _REQUIRED.items():
+        if fields.get(column) in (None, ""):
+            raise file.error(line, f"{description} is missing")
+    return Row(line, fields, separator, azure_names)
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    reader = csv.reader([text.strip("\n")], delimiter=separator, skipinitialspace=True, strict=True)
+    return [cell.strip() for cell in next(reader, [])]
+
+
+def _header(text: str) -> tuple[list[str], str] | None:
+    for separator in _SEPARATORS:
+        try:
+            cells = _cells(text[:_CHUNK], separator)
+        except csv.Error:
+            continue
+        known = sum(_squeeze(cell[:100]) in _COLUMNS for cell in cells)
+        # Words in a title must not pass for a header whose columns are set apart by spaces.
+        if known >= 2 and (separator != " " or known == len(cells)):
+            return cells, separator
+    return None
+
+
+def _whole_line(file: TextFile, line: int, start: str = "") -> str:
+    text = start if start.endswith("\n") else start + file.text.readline(MAX_LINE_CHARACTERS + 1)
+    if len(text) > MAX_LINE_CHARACTERS:
+        raise file.error(line, f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
+    return text
+
+
+def read_rows(file: TextFile) -> Iterator[Row]:
+    """The file's rows. The first line that is JSON or a header decides its format."""
+    line = titles = 0
+    while titles <= MAX_TITLE_LINES and (text := file.text.readline(_CHUNK)):
+        line += 1
+        if _JSON_START.match(text):
+            return _json_rows(file, line, text)
+        text = _whole_line(file, line, text)
+        if not text.startswith("#") and re.search(r'"\s*:.*\}', text[:1000]):
+            raise file.error(line, f"not valid JSON: {quoted(text.strip())}")
+        if header := _header(text):
+            return _table_rows(file, line, *header)
+        titles += bool(text.strip())
+    if not titles:
+        return iter(())
+    raise file.error(1, f"this is not a trace; give {_FORMATS}")
+
+
+def _table_rows(file: TextFile, line: int, header: list[str], separator: str) -> Iterator[Row]:
+    _row(file, line, ((name, True) for name in header), separator)
+    while text := _whole_line(file, line := line + 1):
+        if text.startswith("#") or text.isspace():
+            continue
+        first = line
+        while text.count('"') % 2 and len(text) < _CHUNK and (more := _whole_line(file, line + 1)):
+            text, line = text + more, line + 1  # A quoted cell holds a line break.
+        try:
+            cells = _cells(text.lstrip("\ufeff"), separator)
+        except csv.Error as error:
+            raise file.error(first, f"not valid CSV: {error}") from None
+        if not any(cells) or cells == header:
+            continue
+        if any(cells[len(header) :]):
+            cause = f"{len(cells)} cells under {len(header)} column names"
+            raise file.error(first, f"{cause}; put quotes round cells that hold {separator!r}")
+        yield _row(file, first, zip(header, cells, strict=False), separator)
+
+
+def _json_rows(file: TextFile, line: int, text: str) -> Iterator[Row]:
+    """Objects one after another, in an array or not, however they are spread over lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=tuple)
+    position, in_array = 0, False
+    while True:
+        gap = _GAP.match(text, position)
+        start = gap.end() if gap else position
+        line += text.count("\n", position, start)
+        position = start
+        if position == len(text):
+            text, position = file.text.read(_CHUNK), 0
+            if text:
+                continue
+            if in_array:
+                raise file.error(line, "the file ends inside a JSON array; it was cut off")
+            return
+        if text[position] == ("]" if in_array else "["):
+            position, in_array = position + 1, not in_array
+            continue
+        if text[position] == "#":
+            position = text.find("\n", position)
+            if position < 0:
+                _whole_line(file, line)
+                text, position = "\n", 0
+            continue
+        if text[position] != "{":
+            found = quoted(text[position : position + 80].partition("\n")[0])
+            raise file.error(line, f"expected a JSON object, not {found}")
+        try:
+            pairs, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            # The object may only be incomplete. Doubling keeps the retries linear in its size.
+            pending = len(text) - position
+            cut_short = "\n" not in text[error.pos :]
+            if cut_short and pending > MAX_LINE_CHARACTERS:
+                cause = f"the request is longer than {MAX_LINE_CHARACTERS:,} characters"
+                raise file.error(line, cause) from None
+            if cut_short and (more := file.text.read(max(_CHUNK, pending))):
+                text, position = text[position:] + more, 0
+                continue
+            raise file.error(line, f"not valid JSON: {error.msg.removesuffix(' at')}") from None
+        except (RecursionError, ValueError):
+            raise file.error(line, "a value is nested too deeply or has too many digits") from None
+        yield _row(file, line, pairs, "")
+        line += text.count("\n", position, end)
+        position = end
