@@ -17,6 +17,7 @@ MAX_LINE_CHARACTERS = 2**24
 MAX_TITLE_LINES = 100
 
 _CHUNK = 2**16
+_REMARKS = ("#", "//", "```")
 _AZURE_COLUMNS = {"contexttokens": "input_length", "generatedtokens": "output_length"}
 _COLUMNS = {
     "timestamp": "timestamp",
@@ -103,7 +104,7 @@ def read_rows(file: TextFile) -> Iterator[Row]:
         if _JSON_START.match(text):
             return _json_rows(file, line, text)
         text = _whole_line(file, line, text)
-        if not text.startswith("#") and re.search(r'"\s*:.*\}', text[:1000]):
+        if not text.startswith(_REMARKS) and re.search(r'"\s*:.*\}', text[:1000]):
             raise file.error(line, f"not valid JSON: {quoted(text.strip())}")
         if header := _header(text):
             return _table_rows(file, line, *header)
@@ -116,7 +117,7 @@ def read_rows(file: TextFile) -> Iterator[Row]:
 def _table_rows(file: TextFile, line: int, header: list[str], separator: str) -> Iterator[Row]:
     _row(file, line, ((name, True) for name in header), separator)
     while text := _whole_line(file, line := line + 1):
-        if text.startswith("#") or text.isspace():
+        if text.startswith(_REMARKS) or text.isspace():
             continue
         first = line
         while text.count('"') % 2 and len(text) < _CHUNK and (more := _whole_line(file, line + 1)):
@@ -142,17 +143,18 @@ def _json_rows(file: TextFile, line: int, text: str) -> Iterator[Row]:
         start = gap.end() if gap else position
         line += text.count("\n", position, start)
         position = start
+        # Three characters are enough to tell a remark from anything else.
+        if len(text) - position < 3 and (more := file.text.read(_CHUNK)):
+            text, position = text[position:] + more, 0
+            continue
         if position == len(text):
-            text, position = file.text.read(_CHUNK), 0
-            if text:
-                continue
             if in_array:
                 raise file.error(line, "the file ends inside a JSON array; it was cut off")
             return
         if text[position] == ("]" if in_array else "["):
             position, in_array = position + 1, not in_array
             continue
-        if text[position] == "#":
+        if text.startswith(_REMARKS, position):
             position = text.find("\n", position)
             if position < 0:
                 _whole_line(file, line)

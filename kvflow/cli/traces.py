@@ -74,6 +74,8 @@ class _Runs:
             return name
         if isinstance(name, bool) or not isinstance(name, int | str):
             raise ValueError(f"hash_ids must be whole numbers or text, not {quoted(name)}")
+        if isinstance(name, str) and re.fullmatch(r"-?\d+\.\d+([eE]\+?\d+)?", name):
+            raise ValueError(f"hash id {quoted(name)} was rounded; save the ids with every digit")
         if name not in self._large:
             if len(self._large) == MAX_LARGE_IDS:
                 raise ValueError(

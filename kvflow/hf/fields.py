@@ -22,6 +22,7 @@ _MAX_EXTENT = 2**24
 
 _WORDS = {"true": True, "false": False, "null": None}
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d{0,30})?(e[-+]?\d{1,3})?|inf|infinity)", re.ASCII)
+_REMARK = re.compile(r"^[ \t]*(//|#|```).*", re.MULTILINE)
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 # Transformers writes these in some forms of one config and not in others. None shapes the KV.
 _BOOKKEEPING = {
@@ -55,13 +56,16 @@ class Fields:
     origin: str
     text: str = ""
     start: int = 0
+    spellings: Mapping[str, str] = attrs.field(factory=dict)
 
     def _find(self, key: str) -> int | None:
         found = re.compile(rf'"\s*{key}\s*"\s*:', re.IGNORECASE).search(self.text, self.start)
         return found.start() if found else None
 
     def error(self, key: str, cause: str) -> ConfigError:
-        position = self._find(key)
+        spelling = self.spellings.get(key, key)
+        cause = cause.replace(key, spelling)
+        position = self._find(spelling)
         if position is None:
             return ConfigError(f"{self.origin}: {cause}")
         line = self.text.count("\n", 0, position) + 1
@@ -87,11 +91,11 @@ class Fields:
         return bool(value)
 
     def word(self, key: str) -> str:
-        """A name in lower case, or "" if the config has none."""
+        """A name, or "" if the config has none."""
         value = self.get(key)
         if not isinstance(value, str | None):
             raise self.error(key, f"{key} must be text, not {quoted(value)}")
-        return (value or "").lower()
+        return value or ""
 
     def items(self, key: str) -> list[Any]:
         value = self.get(key)
@@ -107,8 +111,14 @@ class Fields:
 
     def completed(self, defaults: Mapping[str, Any], aliases: Mapping[str, str]) -> Fields:
         """These fields under their usual names, with defaults for those that are left out."""
-        renamed = {usual: self.get(old) for old, usual in aliases.items() if old in self.values}
-        return attrs.evolve(self, values={**defaults, **renamed, **self.values})
+        spellings = {
+            usual: other
+            for other, usual in aliases.items()
+            if other in self.values and usual not in self.values
+        }
+        renamed = {usual: self.get(other) for usual, other in spellings.items()}
+        values = {**defaults, **renamed, **self.values}
+        return attrs.evolve(self, values=values, spellings=spellings)
 
     def digest(self, extra: str) -> str:
         """A fingerprint that ignores order, spelling and transformers' bookkeeping."""
@@ -136,7 +146,7 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """One spelling for each value: lower-case keys, and numbers as numbers."""
+    """One spelling for each value: lower case, and numbers as numbers."""
     if depth > _MAX_DEPTH:
         raise RecursionError
     if isinstance(value, Mapping):
@@ -154,10 +164,24 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return int(value)
     if isinstance(value, numbers.Real):
         return int(float(value)) if float(value).is_integer() else float(value)
-    text = str(value).strip().removeprefix("torch.")
-    if _NUMBER.fullmatch(text.lower()) and not _MAYBE_THOUSANDS.fullmatch(text):
+    text = str(value).strip().lower().removeprefix("torch.")
+    if _NUMBER.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text):
         return _plain(float(text))
-    return _WORDS.get(text.lower(), text)
+    return _WORDS.get(text, text)
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    try:
+        path = Path(source).expanduser()
+        path = path / "config.json" if path.is_dir() else path
+        path.stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"cannot read {getattr(error, 'filename', None) or source!s:.500}: "
+            f"{getattr(error, 'strerror', error)}; give a config.json or its folder "
+            "(nothing is downloaded)"
+        ) from None
+    return path
 
 
 def _read(path: Path) -> str:
@@ -168,7 +192,9 @@ def _read(path: Path) -> str:
             f"{path} has more than {MAX_CONFIG_CHARACTERS:,} characters, which no model config "
             "has; give the model's config.json"
         )
-    return text
+    if not text.strip():
+        raise ConfigError(f"{path} is empty; give the model's config.json")
+    return _REMARK.sub("", text)
 
 
 def load(source: Source) -> Fields:
@@ -176,12 +202,7 @@ def load(source: Source) -> Fields:
     origin, text = "the config", ""
     values: object
     if isinstance(source, str | os.PathLike):
-        path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
-        path = path / "config.json" if path.is_dir() else path
-        if not path.exists():
-            raise ConfigError(
-                f"{path} does not exist; give a config.json or its folder (nothing is downloaded)"
-            )
+        path = _locate(source)
         origin, text, values = str(path), _read(path), None
     elif isinstance(source, Mapping):
         values = source

@@ -149,7 +149,7 @@ def _layer_types(fields: Fields, family: Family, max_length: int | None) -> list
     if total not in (None, len(listed)):
         raise fields.error(key, f"{key} has {len(listed)} layers, but num_hidden_layers is {total}")
     known = {FULL: True, SLIDING: family.windowed, RECURRENT: family.state, _NOTHING: family.state}
-    types = [_OTHER_SPELLINGS.get(word, word) for word in (str(one).lower() for one in listed)]
+    types = [_OTHER_SPELLINGS.get(word, word) for word in map(str, listed)]
     for layer, layer_type in enumerate(types):
         if not known.get(layer_type):
             cause = f"layer {layer} is {quoted(layer_type)}, which is not known in this family"
