@@ -1,5 +1,102 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include "disk/store.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace kvflow::disk {
+namespace {
+
+using Keys = nb::ndarray<const uint8_t, nb::shape<-1, 32>, nb::c_contig, nb::device::cpu>;
+using Numbers = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Mask = nb::ndarray<bool, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <typename... Columns>
+std::span<const Key> rows_of(const Keys& keys, const Columns&... columns) {
+  if (((columns.shape(0) != keys.shape(0)) || ...)) {
+    throw nb::value_error("every array needs one row per key");
+  }
+  return {reinterpret_cast<const Key*>(keys.data()), keys.shape(0)};
+}
+
+uint32_t checksum(const nb::bytes& key, uintptr_t address, size_t size, bool portable) {
+  const auto crc = portable ? crc32c_portable : crc32c;
+  const uint32_t of_key = crc(key.c_str(), key.size(), 0);
+  nb::gil_scoped_release release;
+  return crc(reinterpret_cast<const void*>(address), size, of_key);
+}
+
+void bind_store(nb::module_ module) {
+  nb::class_<Store>(module, "Store")
+      .def(
+          "__init__",
+          [](Store* self, const nb::bytes& folder, uint64_t quota, uint64_t owner, bool direct) {
+            const std::string path(folder.c_str(), folder.size());
+            nb::gil_scoped_release release;
+            new (self) Store(path, quota, owner, direct);
+          },
+          "folder"_a, "quota"_a, "owner"_a, "direct"_a)
+      .def(
+          "contains",
+          [](Store& self, const Keys& keys, const Mask& found) {
+            self.contains(rows_of(keys, found), found.data());
+          },
+          "keys"_a, "found"_a.noconvert())
+      .def("touch", [](Store& self, const Keys& keys,
+                       const Numbers& ranks) { self.touch(rows_of(keys, ranks), ranks.data()); })
+      .def("discard", [](Store& self, const Keys& keys) { self.discard(rows_of(keys)); })
+      .def(
+          "read",
+          [](Store& self, const Keys& keys, const Numbers& addresses, const Numbers& sizes,
+             const Mask& verified) {
+            self.read({rows_of(keys, addresses, sizes, verified), addresses.data(), sizes.data()},
+                      verified.data());
+          },
+          "keys"_a, "addresses"_a, "sizes"_a, "verified"_a.noconvert(), WithoutGil())
+      .def(
+          "write",
+          [](Store& self, const Keys& keys, const Numbers& addresses, const Numbers& sizes,
+             const Numbers& ranks, bool pinned, uint32_t epoch, const Mask& stored) {
+            const auto rows = rows_of(keys, addresses, sizes, ranks, stored);
+            self.write({rows, addresses.data(), sizes.data()}, ranks.data(), pinned, epoch,
+                       stored.data());
+          },
+          "keys"_a, "addresses"_a, "sizes"_a, "ranks"_a, "pinned"_a, "epoch"_a,
+          "stored"_a.noconvert(), WithoutGil())
+      .def("begin_clear", &Store::begin_clear)
+      .def("finish_clear", &Store::finish_clear, WithoutGil())
+      .def("resize", &Store::resize, WithoutGil())
+      .def("flush", &Store::flush, WithoutGil())
+      .def("close", &Store::close, WithoutGil())
+      .def("usage", &Store::usage)
+      .def_prop_ro("epoch", &Store::epoch)
+      .def_prop_ro("direct", &Store::direct);
+}
+
+}  // namespace
+}  // namespace kvflow::disk
 
 namespace kvflow {
-void bind_disk(nanobind::module_) {}
+
+void bind_disk(nb::module_ module) {
+  using namespace disk;
+  module.attr("FILE_NAMES") = nb::make_tuple(kIndexFile, kPagesFile);
+  module.attr("SMALLEST_QUOTA") = Limits::kSmallestQuota;
+  module.def("checksum", &checksum, "key"_a, "address"_a, "size"_a, "portable"_a = false);
+  nb::exception<Error>(module, "Error");
+  nb::class_<Usage>(module, "Usage")
+      .def_ro("capacity_bytes", &Usage::capacity_bytes)
+      .def_ro("used_bytes", &Usage::used_bytes)
+      .def_ro("pages", &Usage::pages)
+      .def_ro("evictions", &Usage::evictions)
+      .def_ro("eviction_age_seconds", &Usage::eviction_age_seconds)
+      .def_ro("errors", &Usage::errors)
+      .def_ro("last_error", &Usage::last_error);
+  bind_store(module);
+}
+
 }  // namespace kvflow

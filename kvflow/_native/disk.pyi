@@ -1,0 +1,52 @@
+import numpy as np
+from numpy.typing import NDArray
+
+_Keys = NDArray[np.uint8]
+_Mask = NDArray[np.bool_]
+_Numbers = NDArray[np.uint64]
+
+FILE_NAMES: tuple[str, str]
+SMALLEST_QUOTA: int
+
+def checksum(key: bytes, address: int, size: int, portable: bool = False) -> int:
+    """The CRC-32C of `key` followed by the host memory. Releases the GIL."""
+
+class Error(Exception): ...
+
+class Usage:
+    capacity_bytes: int
+    used_bytes: int
+    pages: int
+    evictions: int
+    eviction_age_seconds: float
+    errors: int
+    last_error: int
+
+class Store:
+    """See csrc/disk/store.h. The calls that do I/O block, and release the GIL."""
+
+    def __init__(self, folder: bytes, quota: int, owner: int, direct: bool) -> None: ...
+    def contains(self, keys: _Keys, found: _Mask) -> None: ...
+    def touch(self, keys: _Keys, ranks: _Numbers) -> None: ...
+    def discard(self, keys: _Keys) -> None: ...
+    def read(self, keys: _Keys, addresses: _Numbers, sizes: _Numbers, verified: _Mask) -> None: ...
+    def write(
+        self,
+        keys: _Keys,
+        addresses: _Numbers,
+        sizes: _Numbers,
+        ranks: _Numbers,
+        pinned: bool,
+        epoch: int,
+        stored: _Mask,
+    ) -> None: ...
+    def begin_clear(self) -> None: ...
+    def finish_clear(self) -> None: ...
+    def resize(self, quota: int) -> None: ...
+    def flush(self) -> int: ...
+    def close(self) -> None: ...
+    def usage(self) -> Usage: ...
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def direct(self) -> bool: ...

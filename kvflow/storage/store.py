@@ -14,6 +14,8 @@ Keys = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.uint64]
 
+ALIGNMENT = 4096
+
 
 @attrs.frozen
 class Pages:
@@ -39,13 +41,16 @@ class StoreUsage:
     pages: int = 0
     evictions: int = 0
     eviction_age_seconds: float = 0.0
+    errors: int = 0
+    """Failed I/O and bad pages since `open`. A miss, or a write that finds no room, is no error."""
 
 
 class Store(Protocol):
     """Pages by key. A fault is a False in the result: only `open` and `clear` raise StoreError.
 
     `read` and `write` take host addresses, each on a 4 KiB boundary with room to the next one past
-    its size, and return only when that memory is no longer touched.
+    its size, and return only when that memory is no longer touched. If one is cancelled, its I/O
+    may go on: the memory must then be kept.
     """
 
     @property
