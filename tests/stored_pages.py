@@ -1,5 +1,6 @@
 """Numbered pages with known contents, for tests of the stores."""
 
+import asyncio
 import contextlib
 import hashlib
 import mmap
@@ -70,3 +71,9 @@ async def get(store, numbers, sizes=5000):
 
 async def held(store, numbers):
     return np.array(numbers, int)[await store.contains(keys_of(numbers))].tolist()
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not await condition():
+            await asyncio.sleep(0.02)

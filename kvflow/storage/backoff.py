@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-import attrs
+from collections.abc import Iterator
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 2.0
+_TOLERATED_FAILURES = 2
 
 
-@attrs.define
+def pauses() -> Iterator[float]:
+    """The seconds to wait before each new try, without end."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
 class Backoff:
-    """Times are in seconds, on any one clock."""
+    """Pauses after several failures in a row. Times are in seconds, on any one clock."""
 
-    tolerated: int = 0
-    """How many failures in a row bring no pause."""
-
-    _failures: int = attrs.field(default=0, init=False)
-    _pause: float = attrs.field(default=0.0, init=False)
-    _until: float = attrs.field(default=0.0, init=False)
+    def __init__(self) -> None:
+        self._failures = 0
+        self._pauses = pauses()
+        self._until = 0.0
 
     @property
     def tripped(self) -> bool:
-        return self._failures > self.tolerated
+        return self._failures > _TOLERATED_FAILURES
 
     def paused(self, now: float) -> bool:
         return self.tripped and now < self._until
 
     def fail(self, now: float) -> None:
-        if self.paused(now):
-            return
-        self._failures += 1
-        if self.tripped:
-            self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
-            self._until = now + self._pause
+        if not self.paused(now):
+            self._failures += 1
+            self._until = now + (next(self._pauses) if self.tripped else 0.0)
 
     def succeed(self) -> None:
         self._failures = 0
-        self._pause = 0.0
+        self._pauses = pauses()

@@ -18,7 +18,6 @@ from kvflow.storage.store import Keys, Mask, Pages, Store, StoreUsage
 SLOWEST_RATE = 50e6
 
 _KEYS_PER_LOOKUP = 4096
-_TOLERATED_FAILURES = 2
 
 _log = structlog.get_logger(__name__)
 
@@ -43,7 +42,7 @@ class StoreCounters:
 class Channel:
     """One direction of a store. A full disk stops writes, and must not stop reads."""
 
-    backoff: Backoff = attrs.Factory(lambda: Backoff(_TOLERATED_FAILURES))
+    backoff: Backoff = attrs.Factory(Backoff)
     bytes: int = 0
     seconds: float = 0.0
     running_bytes: int = 0
@@ -89,7 +88,7 @@ class Guard:
         self._timeout = timeout
         self._errors = 0
         self._stuck_keys: set[bytes] = set()
-        self._lookups = Backoff(_TOLERATED_FAILURES)
+        self._lookups = Backoff()
 
     def accepts(self, channel: Channel, staging_size: int) -> bool:
         """False while backed off, or while hung I/O holds half of the staging."""

@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 import pytest
-from stored_pages import MARKER, NAMESPACE, Sheet, content, held, keys_of, opened
+from stored_pages import MARKER, NAMESPACE, Sheet, content, held, keys_of, opened, until
 
 from kvflow.errors import DeviceError, InvalidArgumentError, StoreError
 from kvflow.storage.devices import select_device
@@ -90,12 +90,6 @@ async def load(stores, numbers, sizes=5000):
     for row, source in enumerate(sources):
         assert sheet.is_right(row) if source else (sheet[row] == MARKER).all()
     return sources
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not await condition():
-            await asyncio.sleep(0.02)
 
 
 async def test_more_than_the_staging_holds_goes_down_and_comes_back(tmp_path):
