@@ -1,11 +1,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
+#include "copy/cuda_copier.h"
 #include "copy/dlpack.h"
 #include "copy/host_copier.h"
 #include "copy/mapping.h"
@@ -65,8 +68,75 @@ void bind_host(nb::module_ module) {
       .def("stop", &HostCopier::stop, WithoutGil());
 }
 
+#define KVFLOW_KERNEL(...) #__VA_ARGS__
+constexpr const char* kKernelSource =
+#include "copy/copy_kernel.inc"
+    ;
+
+Stream stream_of(uintptr_t handle) { return reinterpret_cast<Stream>(handle); }
+
+void bind_cuda(nb::module_ module) {
+  module.attr("CAPTURING") = kCapturing;
+  module.attr("RING_FULL") = kRingFull;
+  module.attr("KERNEL_SOURCE") = kKernelSource;
+
+  nb::class_<Pieces>(module, "Pieces")
+      .def(nb::init<>())
+      .def("add", &Pieces::add)
+      .def("remove", &Pieces::remove);
+
+  // A driver call may wait for another thread's Python callback, so none is made with the GIL.
+  nb::class_<CudaCopier>(module, "CudaCopier")
+      .def("__init__",
+           [](CudaCopier* self, const Driver::Lookup& lookup, uintptr_t context,
+              std::shared_ptr<Completions> completions, std::shared_ptr<Pieces> pieces,
+              std::array<uintptr_t, kRoutes> streams, uint64_t ring_address, uint64_t ring_bytes) {
+             new (self)
+                 CudaCopier(Driver(lookup, reinterpret_cast<Context>(context)),
+                            std::move(completions), std::move(pieces),
+                            {stream_of(streams[0]), stream_of(streams[1]), stream_of(streams[2])},
+                            ring_address, ring_bytes);
+           })
+      .def(
+          "copy",
+          [](CudaCopier& self, Ticket ticket, int route, const SpanArray& spans) {
+            return self.copy(ticket, Route{route}, spans_of(spans));
+          },
+          WithoutGil())
+      .def(
+          "fence",
+          [](CudaCopier& self, Ticket ticket, uintptr_t stream) {
+            return self.fence(ticket, stream_of(stream));
+          },
+          WithoutGil())
+      .def(
+          "upload",
+          [](CudaCopier& self, Ticket ticket, uintptr_t stream, const RangeArray& ranges,
+             uint64_t from, uint64_t to, int64_t size, int64_t patience_milliseconds) {
+            return self.upload(ticket, stream_of(stream), mirror_spans(ranges, from, to, size),
+                               std::chrono::milliseconds(patience_milliseconds));
+          },
+          WithoutGil())
+      .def(
+          "copy_now",
+          [](CudaCopier& self, int route, const SpanArray& spans) {
+            return self.copy_now(Route{route}, spans_of(spans));
+          },
+          WithoutGil())
+      .def("use_kernel",
+           [](CudaCopier& self, int route, uintptr_t kernel, uint64_t max_bytes) {
+             self.use_kernel(Route{route}, reinterpret_cast<Function>(kernel), max_bytes);
+           })
+      .def_prop_ro("failure", [](CudaCopier& self) { return self.waiter().failure(); })
+      .def_prop_ro("idle", [](CudaCopier& self) { return self.waiter().idle(); })
+      .def("stop", [](CudaCopier& self) { self.waiter().stop(); }, WithoutGil());
+}
+
 }  // namespace
 
-void bind_copy(nb::module_ module) { bind_host(module); }
+void bind_copy(nb::module_ module) {
+  bind_host(module);
+  bind_cuda(module);
+}
 
 }  // namespace kvflow

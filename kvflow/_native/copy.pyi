@@ -1,9 +1,12 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 ABANDONED: int
+CAPTURING: int
+RING_FULL: int
+KERNEL_SOURCE: str
 
 def export_dlpack(
     owner: object,
@@ -34,4 +37,41 @@ class Mapping:
 class HostCopier:
     def __init__(self, completions: Completions, threads: int, /) -> None: ...
     def submit(self, ticket: int, spans: NDArray[np.uint64], /) -> bool: ...
+    def stop(self) -> None: ...
+
+class Pieces:
+    def add(self, address: int, size: int, /) -> None: ...
+    def remove(self, address: int, size: int, /) -> None: ...
+
+class CudaCopier:
+    def __init__(
+        self,
+        lookup: Callable[[str, int], int],
+        context: int,
+        completions: Completions,
+        pieces: Pieces,
+        side_streams: Sequence[int],
+        ring_address: int,
+        ring_size: int,
+        /,
+    ) -> None: ...
+    def copy(self, ticket: int, route: int, spans: NDArray[np.uint64], /) -> int: ...
+    def fence(self, ticket: int, stream: int, /) -> int: ...
+    def upload(
+        self,
+        ticket: int,
+        stream: int,
+        ranges: NDArray[np.int64],
+        source: int,
+        destination: int,
+        size: int,
+        patience_milliseconds: int,
+        /,
+    ) -> int: ...
+    def copy_now(self, route: int, spans: NDArray[np.uint64], /) -> int: ...
+    def use_kernel(self, route: int, kernel: int, max_bytes: int, /) -> None: ...
+    @property
+    def failure(self) -> int: ...
+    @property
+    def idle(self) -> bool: ...
     def stop(self) -> None: ...

@@ -17,13 +17,13 @@ CLOSE_SECONDS = 10.0
 
 
 class Completions:
-    """The work in flight on one device. `explain` turns a failed status into an error."""
+    """The work in flight on one device. `judge` gives the error, if any, of a worker's status."""
 
-    def __init__(self, explain: Callable[[int], DeviceError] | None = None) -> None:
+    def __init__(self, judge: Callable[[int], DeviceError | None] = lambda _: None) -> None:
         self.queue = native.Completions()
-        self._explain = explain
+        self._judge = judge
         self._tickets = itertools.count()
-        self._waiting: dict[int, Done] = {}
+        self.waiting: dict[int, Done] = {}
         self._idle: anyio.Event | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.queue.descriptor, self._deliver)
@@ -32,12 +32,12 @@ class Completions:
         return next(self._tickets)
 
     def expect(self, ticket: int, done: Done) -> None:
-        self._waiting[ticket] = done
+        self.waiting[ticket] = done
 
     async def wait_until_idle(self) -> None:
         """Returns after CLOSE_SECONDS at the latest."""
         with anyio.move_on_after(CLOSE_SECONDS):
-            while self._waiting:
+            while self.waiting:
                 self._idle = self._idle or anyio.Event()
                 await self._idle.wait()
 
@@ -45,7 +45,7 @@ class Completions:
         """Call every `done` that is left. The workers must have stopped."""
         self._loop.remove_reader(self.queue.descriptor)
         self._deliver()
-        for ticket in list(self._waiting):
+        for ticket in list(self.waiting):
             self._finish(ticket, native.ABANDONED)
 
     def _deliver(self) -> None:
@@ -53,18 +53,20 @@ class Completions:
             self._finish(ticket, status)
 
     def _finish(self, ticket: int, status: int) -> None:
-        done = self._waiting.pop(ticket)
+        done = self.waiting.pop(ticket, None)
+        if done is None:  # KeyboardInterrupt came between starting the work and expecting it.
+            return
         try:
-            done(self._error(status) if status else None)
+            done(self._error(status))
         except Exception as error:  # One broken callback must not strand the others.
             self._loop.call_exception_handler(
                 {"message": "a kvflow completion callback failed", "exception": error}
             )
-        if self._idle is not None and not self._waiting:
+        if self._idle is not None and not self.waiting:
             self._idle.set()
             self._idle = None
 
-    def _error(self, status: int) -> DeviceError:
-        if status == native.ABANDONED or self._explain is None:
+    def _error(self, status: int) -> DeviceError | None:
+        if status == native.ABANDONED:
             return DeviceError("the device was closed before this work had ended")
-        return self._explain(status)
+        return self._judge(status)

@@ -9,7 +9,8 @@ from kvflow._native import copy as native
 from kvflow.errors import DeviceError
 from kvflow.storage.completions import Completions
 from kvflow.storage.device import Done, Memory, Mirror, Route, Spans, Stream
-from kvflow.storage.host_memory import HostMemory, HostMirror
+from kvflow.storage.host_memory import HostBacking, HostMirror
+from kvflow.storage.memory import BackedMemory
 
 MAX_COPY_THREADS = 8
 
@@ -23,13 +24,23 @@ def start_copy_threads(completions: Completions) -> native.HostCopier:
         raise DeviceError(f"cannot start copy threads ({error}); raise `ulimit -u`") from None
 
 
+def copy_on_host(
+    completions: Completions, copier: native.HostCopier, spans: Spans, done: Done
+) -> bool:
+    ticket = completions.new_ticket()
+    started = copier.submit(ticket, spans)
+    if started:
+        completions.expect(ticket, done)
+    return started
+
+
 class CpuDevice:
     name = "cpu"
     failure: DeviceError | None = None
 
     def __init__(self) -> None:
         self._workers: tuple[Completions, native.HostCopier] | None = None
-        self._memories: weakref.WeakSet[HostMemory] = weakref.WeakSet()
+        self._memories: weakref.WeakSet[BackedMemory] = weakref.WeakSet()
 
     def open(self) -> None:
         completions = Completions()
@@ -40,7 +51,7 @@ class CpuDevice:
             raise
 
     def allocate(self, size: int) -> Memory:
-        memory = HostMemory(size)
+        memory = BackedMemory(HostBacking(size), size)
         self._memories.add(memory)
         return memory
 
@@ -54,11 +65,7 @@ class CpuDevice:
         if self._workers is None:
             raise DeviceError("the cpu device is not open")
         completions, copier = self._workers
-        ticket = completions.new_ticket()
-        started = copier.submit(ticket, spans)
-        if started:
-            completions.expect(ticket, done)
-        return started
+        return copy_on_host(completions, copier, spans, done)
 
     def fence(self, stream: Stream, done: Done) -> bool:
         return False

@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
-from kvflow.errors import ConfigError
+import ctypes
+import re
+
+from kvflow.errors import ConfigError, DeviceError
 from kvflow.storage.cpu import CpuDevice
 from kvflow.storage.device import Device
 from kvflow.storage.meta import MetaDevice
 
 
 def select_device(name: str) -> Device:
-    """The device called `name`, not yet open."""
+    """The device called `name`, not yet open. "auto" is the first GPU, or else the CPU."""
     if name == "meta":
         return MetaDevice()
-    if name in ("cpu", "auto"):
+    if name == "cpu":
         return CpuDevice()
-    raise ConfigError(f"unknown device {name!r}; use cpu, meta or auto")
+    if name == "auto":
+        try:
+            return _cuda_device(0)
+        except DeviceError:
+            return CpuDevice()
+    if isinstance(name, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,6}))?", name)):
+        return _cuda_device(int(match[1] or 0))
+    raise ConfigError(f'unknown device {name!r}; use "cuda", "cuda:N", "cpu", "meta" or "auto"')
+
+
+def _cuda_device(ordinal: int) -> Device:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # Far quicker than importing the bindings to find out.
+    except OSError:
+        raise DeviceError(
+            "a cuda device needs the NVIDIA driver, and libcuda.so.1 was not found; install the "
+            'driver (in a container, pass the GPUs in), or use device="cpu" or "auto"'
+        ) from None
+    try:
+        from kvflow.storage.cuda import CudaDevice
+    except ImportError as error:
+        raise DeviceError(
+            f"cannot import cuda-python ({error}); run `pip install 'cuda-python>=12.9.1'`"
+        ) from None
+    return CudaDevice(ordinal)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +12,10 @@ from numpy.typing import NDArray
 from kvflow._native import copy as native
 from kvflow.errors import DeviceError, InvalidArgumentError
 from kvflow.storage.device import ArrayView, Stream
+from kvflow.storage.memory import check_size
 from kvflow.storage.views import Region, dense_strides
 
 _CGROUPS = Path("/sys/fs/cgroup")
-
-
-def check_size(size: int) -> None:
-    if size < 0:
-        raise InvalidArgumentError(f"a size in bytes cannot be negative; got {size}")
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -63,7 +58,7 @@ def check_available(size: int) -> None:
         )
 
 
-def reserve(size: int) -> native.Mapping:
+def _reserve(size: int) -> native.Mapping:
     """Addresses for all of the machine's memory, or for `size` where address space is capped."""
     with contextlib.suppress(RuntimeError):
         return native.Mapping(_physical_bytes())
@@ -75,64 +70,26 @@ def reserve(size: int) -> native.Mapping:
         ) from None
 
 
-def populate(mapping: native.Mapping, begin: int, end: int) -> None:
-    check_available(end - begin)
-    if end > mapping.reserved:
-        raise DeviceError(f"this memory can grow to {mapping.reserved:,} bytes, not to {end:,}")
-    try:
-        mapping.populate(begin, end)
-    except RuntimeError as error:
-        raise DeviceError(f"cannot take {end:,} bytes of host memory ({error})") from None
-
-
-class RegionMemory:
-    """A `Memory` over reserved addresses, which are given back when the last view lets go."""
-
-    def __init__(self, region: Region) -> None:
-        self.address = region.address
-        self.size = 0
-        self._region: Region | None = region
-        self._resizing = threading.Lock()
-
-    def resize(self, size: int) -> None:
-        check_size(size)
-        with self._resizing:
-            owner = self._open_region().owner
-            if size != self.size:
-                self._resize(owner, size)
-                self.size = size
-
-    def view(
-        self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
-    ) -> ArrayView:
-        return self._open_region().view(offset, shape, strides, dtype)
-
-    def close(self) -> None:
-        self._region = None
-
-    def _open_region(self) -> Region:
-        if (region := self._region) is None:
-            raise DeviceError("this memory has been closed")
-        return region
-
-    def _resize(self, owner: object, size: int) -> None:
-        raise NotImplementedError
-
-
-class HostMemory(RegionMemory):
+class HostBacking:
     def __init__(self, size: int) -> None:
         check_size(size)
         check_available(size)
-        mapping = reserve(size)
-        super().__init__(Region(mapping, mapping.address, mapping.reserved))
-        self.resize(size)
+        self._mapping = _reserve(size)
+        self.address = self._mapping.address
+        self.reserved = self._mapping.reserved
 
-    def _resize(self, owner: object, size: int) -> None:
-        assert isinstance(owner, native.Mapping)
-        if size > self.size:
-            populate(owner, self.size, size)
-        else:
-            owner.discard(size, self.size)
+    def grow(self, size: int, new_size: int) -> None:
+        check_available(new_size - size)
+        try:
+            self._mapping.populate(size, new_size)
+        except RuntimeError as error:
+            raise DeviceError(f"cannot take {new_size:,} bytes of host memory ({error})") from None
+
+    def shrink(self, size: int, new_size: int) -> None:
+        self._mapping.discard(new_size, size)
+
+    def free(self) -> None:
+        del self._mapping
 
 
 def zeroed_table(size: int) -> NDArray[np.uint8]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from kvflow.errors import DeviceError
 from kvflow.storage.device import ArrayView, Done, Memory, Mirror, Route, Spans, Stream
-from kvflow.storage.host_memory import HostMirror, check_size
+from kvflow.storage.host_memory import HostMirror
+from kvflow.storage.memory import check_size
 
 
 class MetaMemory:

@@ -1,0 +1,59 @@
+import gc
+import threading
+
+import pytest
+import standin
+
+from kvflow.errors import DeviceError
+from kvflow.storage.devices import select_device
+
+
+def uses_standin(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "driver" in getattr(item, "fixturenames", ()) or (
+        parameters.get("device_name") == "standin"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _load_standin_first(request):
+    """A process has one libcuda.so.1, so this cannot wait until a test has tried "auto"."""
+    if any(map(uses_standin, request.session.items)):
+        standin.load()
+
+
+@pytest.fixture
+def driver():
+    """The stand-in GPU. The test fails if it breaks a rule of CUDA's or leaks a handle."""
+    standin.load()
+    if not standin.is_active():
+        pytest.skip("the real CUDA driver was loaded first; run this file by itself")
+    driver = standin.Driver()
+    yield driver
+    driver.release_everything()
+    for thread in threading.enumerate():
+        if thread.name == "kvflow-close":
+            thread.join(10)
+    if driver.live_handles():
+        gc.collect()  # A view in a reference cycle still keeps its memory.
+    leaked, violations = driver.live_handles(), driver.take_violations()
+    driver.reset()
+    assert not violations, f"CUDA's rules were broken: {violations}"
+    assert not leaked, f"handles were leaked: {leaked}"
+
+
+@pytest.fixture(params=["cpu", "standin", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device_name(request):
+    """Each device that holds bytes: the cpu, the stand-in and, with `-m gpu`, a real GPU."""
+    if request.param == "cpu":
+        return "cpu"
+    if request.param == "standin":
+        request.getfixturevalue("driver")
+    elif standin.is_active():
+        pytest.skip("the stand-in driver is loaded; run `pytest -m gpu` by itself")
+    else:
+        try:
+            select_device("cuda:0")
+        except DeviceError as error:
+            pytest.skip(f"no GPU: {error}")
+    return "cuda:0"
