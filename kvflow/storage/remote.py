@@ -74,21 +74,21 @@ class RemoteStore:
 
     async def contains(self, keys: Keys) -> Mask:
         return await self._scatter(
-            "ask", keys, lambda rows, send: self._keyspace.contains(send, keys[rows])
+            "ask", keys, lambda rows, pipeline: self._keyspace.contains(pipeline, keys[rows])
         )
 
     async def read(self, pages: Pages) -> Mask:
         return await self._scatter(
-            "read", pages.keys, lambda rows, send: self._keyspace.read(send, pages[rows])
+            "read", pages.keys, lambda rows, pipeline: self._keyspace.read(pipeline, pages[rows])
         )
 
     async def write(self, pages: Pages, ranks: Numbers, *, pinned: bool = False) -> Mask:
         clears = self._clears
 
-        def job(rows: _Rows, send: Pipeline) -> list[Outcome]:
+        def job(rows: _Rows, pipeline: Pipeline) -> list[Outcome]:
             if clears != self._clears:
                 return [Outcome.ABSENT] * len(rows)
-            return self._keyspace.write(send, pages[rows])
+            return self._keyspace.write(pipeline, pages[rows])
 
         ended = asyncio.get_running_loop().create_future()
         self._writes.add(ended)
@@ -103,7 +103,7 @@ class RemoteStore:
 
     async def discard(self, keys: Keys) -> None:
         await self._scatter(
-            "ask", keys, lambda rows, send: self._keyspace.discard(send, keys[rows])
+            "ask", keys, lambda rows, pipeline: self._keyspace.discard(pipeline, keys[rows])
         )
 
     async def clear(self) -> None:

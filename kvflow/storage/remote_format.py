@@ -6,8 +6,8 @@ import ctypes
 import enum
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,6 @@ from kvflow._native.disk import checksum
 from kvflow.storage.store import Keys, Pages
 
 Command = tuple[Any, ...]
-Pipeline = Callable[[Iterable[Command]], Iterator[Any]]
-"""Sends commands to one server and gives a reply for each: an exception where it was refused."""
 
 TAGS = 4096
 
@@ -33,6 +31,23 @@ class Outcome(enum.IntEnum):
     ABSENT = 0
     DONE = 1
     FAILED = 2
+
+
+class Value(enum.Enum):
+    RECEIVED = enum.auto()
+    ABSENT = enum.auto()
+    MISSHAPEN = enum.auto()
+    REFUSED = enum.auto()
+
+
+class Pipeline(Protocol):
+    """One connection. Every reply must be taken before the next call."""
+
+    def send(self, commands: Iterable[Command]) -> Iterator[Any]:
+        """A reply for each command: an exception where the server refused it."""
+
+    def fetch(self, targets: Iterable[tuple[str, memoryview]]) -> Iterator[Value]:
+        """Receive each named value into memory of exactly its length."""
 
 
 def tags_of(keys: Keys) -> NDArray[np.intp]:
@@ -53,29 +68,43 @@ def _rows(pages: Pages) -> Iterator[tuple[bytes, int, int]]:
     return zip(map(bytes, pages.keys), pages.addresses.tolist(), pages.sizes.tolist(), strict=True)
 
 
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
 class Keyspace:
     """The pages of one namespace."""
 
     def __init__(self, namespace: bytes) -> None:
         self._prefix = f"kvflow:1:{namespace[:16].hex()}:"
 
-    def contains(self, send: Pipeline, keys: Keys) -> list[Outcome]:
-        replies = send(("EXISTS", self._head(bytes(key))) for key in keys)
+    def contains(self, pipeline: Pipeline, keys: Keys) -> list[Outcome]:
+        replies = pipeline.send(("EXISTS", self._head(bytes(key))) for key in keys)
         return [Outcome.FAILED if isinstance(one, Exception) else Outcome(one) for one in replies]
 
-    def read(self, send: Pipeline, pages: Pages) -> list[Outcome]:
-        names = [self._names(key, size) for key, _, size in _rows(pages)]
-        replies = send(("GET", name) for name in itertools.chain(*names))
-        verdicts = [
-            _receive(*row, itertools.islice(replies, len(its_names)))
-            for row, its_names in zip(_rows(pages), names, strict=True)
-        ]
-        damaged = [its for its, verdict in zip(names, verdicts, strict=True) if verdict is None]
-        _drain(send(("UNLINK", *its_names) for its_names in damaged))
-        return [Outcome.FAILED if verdict is None else verdict for verdict in verdicts]
+    def read(self, pipeline: Pipeline, pages: Pages) -> list[Outcome]:
+        rows = list(_rows(pages))
+        heads = [bytearray(_HEAD.size + min(size, _HEAD_BYTES)) for _, _, size in rows]
+        targets = [self._targets(*row, head) for row, head in zip(rows, heads, strict=True)]
+        fetched = pipeline.fetch(itertools.chain(*targets))
+        outcomes = []
+        damaged = []
+        for row, head, its_targets in zip(rows, heads, targets, strict=True):
+            values = list(itertools.islice(fetched, len(its_targets)))
+            if Value.REFUSED in values:
+                outcomes.append(Outcome.FAILED)
+            elif values[0] is Value.ABSENT:
+                outcomes.append(Outcome.ABSENT)
+            elif set(values) == {Value.RECEIVED} and _assemble(*row, head):
+                outcomes.append(Outcome.DONE)
+            else:
+                outcomes.append(Outcome.FAILED)
+                damaged.append(("UNLINK", *(name for name, _ in its_targets)))
+        _drain(pipeline.send(damaged))
+        return outcomes
 
-    def write(self, send: Pipeline, pages: Pages) -> list[Outcome]:
-        replies = send(command for row in _rows(pages) for command in self._setters(*row))
+    def write(self, pipeline: Pipeline, pages: Pages) -> list[Outcome]:
+        replies = pipeline.send(command for row in _rows(pages) for command in self._setters(*row))
         outcomes = []
         partial = []
         for key, _, size in _rows(pages):
@@ -84,28 +113,30 @@ class Keyspace:
             outcomes.append(Outcome.DONE if all(accepted) else Outcome.FAILED)
             if any(accepted) and not all(accepted):
                 partial.append(names)
-        _drain(send(("UNLINK", *names) for names in partial))
+        _drain(pipeline.send(("UNLINK", *names) for names in partial))
         return outcomes
 
-    def discard(self, send: Pipeline, keys: Keys) -> list[Outcome]:
-        heads = send(("GETRANGE", self._head(bytes(key)), 0, _HEAD.size - 1) for key in keys)
+    def discard(self, pipeline: Pipeline, keys: Keys) -> list[Outcome]:
+        heads = pipeline.send(
+            ("GETRANGE", self._head(bytes(key)), 0, _HEAD.size - 1) for key in keys
+        )
         commands = []
         for key, head in zip(keys, heads, strict=True):
             whole = isinstance(head, bytes) and len(head) == _HEAD.size
             size = min(_HEAD.unpack(head)[1], _LARGEST_PAGE) if whole else 0
             commands.append(("UNLINK", *self._names(bytes(key), size)))
-        replies = send(commands)
+        replies = pipeline.send(commands)
         return [Outcome.FAILED if isinstance(one, Exception) else Outcome.DONE for one in replies]
 
-    def clear(self, send: Pipeline) -> bool:
+    def clear(self, pipeline: Pipeline) -> bool:
         """False if the server refused any of it."""
         cursor = b"0"
         while True:
-            (reply,) = send([("SCAN", cursor, "MATCH", f"{self._prefix}*", "COUNT", 512)])
+            (reply,) = pipeline.send([("SCAN", cursor, "MATCH", f"{self._prefix}*", "COUNT", 512)])
             if isinstance(reply, Exception):
                 return False
             cursor, names = reply
-            if not _drain(send(("UNLINK", name) for name in names)):
+            if not _drain(pipeline.send(("UNLINK", name) for name in names)):
                 return False
             if cursor == b"0":
                 return True
@@ -118,8 +149,15 @@ class Keyspace:
         head = self._head(key)
         return [head, *(f"{head}:{number + 1}" for number in range(len(_parts(size))))]
 
+    def _targets(
+        self, key: bytes, address: int, size: int, head: bytearray
+    ) -> list[tuple[str, memoryview]]:
+        memory = _memory(address, size)
+        views = [memoryview(head), *(memory[at : at + length] for at, length in _parts(size))]
+        return list(zip(self._names(key, size), views, strict=True))
+
     def _setters(self, key: bytes, address: int, size: int) -> Iterator[Command]:
-        memory = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+        memory = _memory(address, size)
         head, *names = self._names(key, size)
         for name, (offset, length) in zip(names, _parts(size), strict=True):
             yield "SET", name, memory[offset : offset + length]
@@ -127,26 +165,10 @@ class Keyspace:
         yield "SET", head, _HEAD.pack(checksum(key, address, size), size) + memory[:_HEAD_BYTES]
 
 
-def _receive(key: bytes, address: int, size: int, replies: Iterator[Any]) -> Outcome | None:
-    """Take all of one page's replies. None means that the entry is damaged."""
-    head = next(replies)
-    refused = _is_refusal(head)
-    whole = isinstance(head, bytes) and len(head) == _HEAD.size + min(size, _HEAD_BYTES)
-    for (offset, length), part in zip(_parts(size), replies, strict=True):
-        refused |= _is_refusal(part)
-        whole = whole and isinstance(part, bytes) and len(part) == length
-        if whole:
-            ctypes.memmove(address + offset, part, length)
-    if refused or head is None:
-        return Outcome.FAILED if refused else Outcome.ABSENT
-    if not whole:
-        return None
-    ctypes.memmove(address, head[_HEAD.size :], len(head) - _HEAD.size)
-    return Outcome.DONE if _HEAD.unpack_from(head) == (checksum(key, address, size), size) else None
-
-
-def _is_refusal(reply: object) -> bool:
-    return isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE")
+def _assemble(key: bytes, address: int, size: int, head: bytearray) -> bool:
+    """Put the head's bytes in place, and verify the whole page."""
+    _memory(address, size)[:_HEAD_BYTES] = memoryview(head)[_HEAD.size :]
+    return _HEAD.unpack_from(head) == (checksum(key, address, size), size)
 
 
 def _drain(replies: Iterator[Any]) -> bool:

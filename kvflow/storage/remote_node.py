@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import io
 import itertools
 import ssl
 from collections import deque
@@ -16,7 +17,7 @@ import valkey
 from valkey import exceptions
 from valkey.crc import key_slot
 
-from kvflow.storage.remote_format import TAGS, Command, Pipeline, tag_text
+from kvflow.storage.remote_format import TAGS, Command, Pipeline, Value, tag_text
 from kvflow.storage.remote_url import Address, RemoteUrl
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ Lane = Literal["ask", "read", "write"]
 _THREADS: dict[Lane, int] = {"ask": 2, "read": 4, "write": 4}
 # A round trip's bounds: on the replies that the server must buffer, and on a stretch with the GIL.
 _COMMANDS_PER_TRIP = 128
-_SOCKET_READ_BYTES = 1 << 18
+_LONGEST_LINE = 1 << 16
 
 
 class NodeDownError(Exception):
@@ -39,6 +40,55 @@ class NodeDownError(Exception):
 @functools.cache
 def slots_of_tags() -> list[int]:
     return [key_slot(tag_text(tag)) for tag in range(TAGS)]
+
+
+def _trips(items: Iterable[T]) -> Iterator[list[T]]:
+    waiting = iter(items)
+    while trip := list(itertools.islice(waiting, _COMMANDS_PER_TRIP)):
+        yield trip
+
+
+class _Pipeline:
+    def __init__(self, connection: Any, on_refusal: Callable[[str], None]) -> None:
+        self._connection = connection
+        self._on_refusal = on_refusal
+
+    def send(self, commands: Iterable[Command]) -> Iterator[Any]:
+        for trip in _trips(commands):
+            self._connection.send_packed_command(self._connection.pack_commands(trip))
+            for _ in trip:
+                try:
+                    reply = self._connection.read_response()
+                except exceptions.ResponseError as error:
+                    self._on_refusal(str(error))
+                    reply = error
+                yield reply
+
+    def fetch(self, targets: Iterable[tuple[str, memoryview]]) -> Iterator[Value]:
+        # The client's parser copies a value several times with the GIL held, which stalls the loop.
+        for trip in _trips(targets):
+            commands = [("GET", name) for name, _ in trip]
+            self._connection.send_packed_command(self._connection.pack_commands(commands))
+            with self._connection._sock.makefile("rb") as stream:
+                values = [self._receive(stream, memory) for _, memory in trip]
+            yield from values
+
+    def _receive(self, stream: io.BufferedReader, memory: memoryview) -> Value:
+        line = stream.readline(_LONGEST_LINE)
+        if line.startswith(b"-WRONGTYPE"):
+            return Value.MISSHAPEN
+        if line.startswith(b"-"):
+            self._on_refusal(line[1:].decode(errors="replace").strip())
+            return Value.REFUSED
+        if not (line.startswith(b"$") and line.endswith(b"\r\n")):
+            raise ConnectionError("the server's reply is cut short, or is no reply to GET")
+        if (length := int(line[1:])) < 0:
+            return Value.ABSENT
+        for start in range(0, length, len(memory)):
+            stream.readinto(memory[: length - start])
+        if stream.read(2) != b"\r\n":
+            raise ConnectionError("the server's reply is cut short")
+        return Value.RECEIVED if length == len(memory) else Value.MISSHAPEN
 
 
 class Node:
@@ -70,8 +120,8 @@ class Node:
     async def probe(self) -> list[Any] | None:
         """The reply to CLUSTER SLOTS, or None from a server that is in no cluster."""
 
-        def ask(send: Pipeline) -> Any:
-            (reply,) = send([("CLUSTER", "SLOTS")])
+        def ask(pipeline: Pipeline) -> Any:
+            (reply,) = pipeline.send([("CLUSTER", "SLOTS")])
             return reply
 
         refusal = self.last_refusal
@@ -99,7 +149,7 @@ class Node:
         try:
             # An idle connection may have outlived its server, which says nothing about a new one.
             if (connection := self._take_idle()) is not None:
-                with contextlib.suppress(exceptions.ConnectionError):
+                with contextlib.suppress(exceptions.ConnectionError, ConnectionError, ssl.SSLError):
                     return self._use(connection, job)
             return self._use(self._new_connection(), job)
         except Exception as error:  # whatever answers on the port, it can cost only a miss
@@ -109,7 +159,7 @@ class Node:
 
     def _use(self, connection: Any, job: Callable[[Pipeline], T]) -> T:
         try:
-            result = job(functools.partial(self._pipeline, connection))
+            result = job(_Pipeline(connection, self._note_refusal))
         except BaseException:
             connection.disconnect()
             raise
@@ -118,18 +168,10 @@ class Node:
             self._disconnect_idle()
         return result
 
-    def _pipeline(self, connection: Any, commands: Iterable[Command]) -> Iterator[Any]:
-        waiting = iter(commands)
-        while trip := list(itertools.islice(waiting, _COMMANDS_PER_TRIP)):
-            connection.send_packed_command(connection.pack_commands(trip))
-            for _ in trip:
-                try:
-                    reply = connection.read_response()
-                except exceptions.ResponseError as error:
-                    reply = error
-                    self.last_refusal = self._url.hide_password(str(error))
-                    self.redirected |= str(error).startswith(("MOVED", "CLUSTERDOWN"))
-                yield reply
+    def _note_refusal(self, message: str) -> None:
+        self.last_refusal = self._url.hide_password(message)
+        if message.startswith(("MOVED", "CLUSTERDOWN")):
+            self.redirected = True
 
     def _new_connection(self) -> Any:
         kind: Any = valkey.SSLConnection if self._url.tls else valkey.Connection
@@ -138,7 +180,6 @@ class Node:
             port=self.address[1],
             socket_timeout=self._timeout,
             socket_keepalive=True,
-            socket_read_size=_SOCKET_READ_BYTES,
             lib_name=None,
             lib_version=None,
             **self._url.options,
