@@ -51,6 +51,10 @@ size_t Catalog::KeyHash::operator()(const Key& key) const noexcept {
   return hash;
 }
 
+void Catalog::expect(uint64_t pages) {
+  for (Shard& shard : shards_) shard.reserve(pages / kShards * 5 / 4);
+}
+
 void Catalog::restore(uint64_t slot, const Record& record, uint64_t data_blocks,
                       uint64_t highest_rank) {
   const bool plausible = record.intact() && record.page_size <= kLargestPage &&
@@ -93,6 +97,8 @@ bool Catalog::assemble(Page& page) {
 void Catalog::finish_restoring() {
   std::vector<Page*> pages;
   std::vector<std::pair<Run, Page*>> runs;
+  pages.reserve(slots_.size());
+  runs.reserve(slots_.size());
   for (uint32_t slot = 0; slot < slots_.size(); ++slot) {
     Page* page = slots_[slot].page;
     if (!page || page->complete) continue;
@@ -118,6 +124,7 @@ void Catalog::finish_restoring() {
   }
 
   std::vector<Place> order;
+  order.reserve(pages.size());
   for (Page* page : pages) {
     if (page->discarded) {
       mark_dirty(*page);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <deque>
+#include <memory_resource>
 #include <set>
 #include <unordered_map>
 #include <vector>
@@ -45,6 +46,7 @@ class Catalog {
   static constexpr size_t kShards = 1024;  // so that no rehash or sweep holds the lock for long
 
   // Loading: `restore` each record, then call `finish_restoring`. Contradictions are dropped.
+  void expect(uint64_t pages);
   void restore(uint64_t slot, const Record& record, uint64_t data_blocks, uint64_t highest_rank);
   void finish_restoring();
 
@@ -96,7 +98,7 @@ class Catalog {
 
     auto operator<=>(const Place&) const = default;
   };
-  using Shard = std::unordered_map<Key, Page, KeyHash>;
+  using Shard = std::pmr::unordered_map<Key, Page, KeyHash>;
 
   static Place place_of(Page& page) { return {page.rank, page.serial, &page}; }
   Shard& shard_of(const Key& key) { return shards_[(KeyHash{}(key) >> 32) % kShards]; }
@@ -104,9 +106,10 @@ class Catalog {
   void fill_slots(Page& page);
   void mark_dirty(const Page& page);
 
-  std::array<Shard, kShards> shards_;
+  std::pmr::unsynchronized_pool_resource nodes_;
+  std::pmr::vector<Shard> shards_{kShards, &nodes_};
   std::deque<Slot> slots_;
-  std::set<Place> eviction_order_;
+  std::pmr::set<Place> eviction_order_{&nodes_};
   std::set<uint64_t> dirty_;
   Space blocks_;
   Space free_slots_;

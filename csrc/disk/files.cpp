@@ -143,8 +143,12 @@ uint64_t Files::index_blocks() const {
 void Files::scan_index(const std::function<void(uint64_t, const Record&)>& visit) const {
   const uint64_t count = index_blocks();
   for (uint64_t number = 0; number < count; ++number) {
-    IndexBlock block{};  // what cannot be read stays empty
-    move_all(index_, Direction::kRead, &block, kBlock, (1 + number) * kBlock);
+    IndexBlock block{};
+    if (move_all(index_, Direction::kRead, &block, kBlock, (1 + number) * kBlock)) {
+      // Shown as damage, so that the block is rewritten and cannot come back after a clear.
+      block.records.back().blocks = 0;
+      block.records.back().crc = 1;
+    }
     for (uint64_t i = 0; i < kSlotsPerBlock; ++i) {
       if (block.records[i] != Record{}) visit(number * kSlotsPerBlock + i, block.records[i]);
     }

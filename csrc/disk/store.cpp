@@ -52,6 +52,7 @@ Store::Store(const std::string& folder, uint64_t quota, uint64_t owner, bool dir
   const uint64_t data_blocks = files_.data_blocks();
   // Pages ranked by a clock that ran ahead would otherwise keep every new one out.
   const uint64_t highest_rank = rank_of_now();
+  catalog_.expect(files_.index_blocks() * kSlotsPerBlock);
   files_.scan_index([&](uint64_t slot, const Record& record) {
     catalog_.restore(slot, record, data_blocks, highest_rank);
   });

@@ -32,7 +32,7 @@ class DiskStore:
     name = "disk"
 
     def __init__(self, path: str | os.PathLike[str], size: int, *, direct: bool = True) -> None:
-        self._folder = Path(path).expanduser().absolute()
+        self._folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
         self._size = _checked_size(size)
         self._try_direct = direct
         self._hidden_bytes = 0
