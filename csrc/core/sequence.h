@@ -1,0 +1,72 @@
+// One request's tokens and pages.
+#pragma once
+
+#include <string>
+
+#include "core/types.h"
+
+namespace kvflow {
+
+// A request's pages in one group: one per block, or the single state of a recurrent group.
+struct Holding {
+  std::vector<PageId> pages;
+  std::vector<Slot> slots;  // The page table, while the request is on the device.
+  int count = 0;            // Pages that are not null.
+  int stale_end = 0;        // Stale blocks before this one have been let go.
+  int64_t promised = 0;
+  int64_t charged = 0;  // In the ledger: the larger of `promised` and `count`.
+
+  // The latest changes other than appends, so that kernel tables copy only those.
+  static constexpr uint64_t kRemembered = 8;
+  uint64_t changes = 0;
+  std::array<BlockRange, kRemembered> changed{};
+
+  void note_change(int begin, int end) { changed[changes++ % kRemembered] = {begin, end}; }
+};
+
+enum class Residence {
+  kNowhere,  // New, written out to a store, or released: it holds no page.
+  kDevice,
+  kHost,
+};
+
+struct Sequence {
+  uint64_t serial;
+  size_t index;  // In the list of open sequences.
+  bool open = true;
+  std::string scope;
+  std::vector<Token> tokens;  // The prompt, and every later token whose id is known.
+  int prompt_length;
+  int max_committed, max_reserved;
+  int committed = 0;
+  int reserved = 0;  // Where the furthest reservation ends.
+  int step = 0;      // The tokens of the latest reservation.
+  std::vector<Holding> holdings;
+  Residence residence = Residence::kNowhere;
+  bool holds_host = false;  // Each of its pages has it as a holder.
+  bool running = false;     // In prefill or decode, with no transition under way.
+
+  NodeId tip{};        // The last block published, or the root.
+  bool dummy = false;  // A warm-up request: it has positions and no tokens.
+  bool publishing = true;
+  bool filled = true;       // False from a blank admission until its pages are vouched for.
+  bool state_exact = true;  // The recurrent state is that of exactly the committed tokens.
+  bool snapshot_due = false;
+  std::vector<NodeId> snapshots;  // Those that it made or used.
+
+  Ticket fence{};  // Its latest forward pass.
+  std::vector<Ticket> waits;
+  uint64_t failures_seen = 0;
+
+  std::vector<Key> keys;        // The chain of its blocks, as far as a store has needed it.
+  std::vector<uint8_t> stored;  // By block, then group: whether a store has that page.
+  std::vector<std::pair<int, int>> to_load;  // Group and block of the pages a store must fill.
+  std::array<int, 3> reused{};               // Tokens from the device, the host and the stores.
+  int shared = 0;  // How far another prompt is known to run with this one.
+
+  int known() const { return static_cast<int>(tokens.size()); }
+};
+
+using Rows = std::span<Sequence* const>;
+
+}  // namespace kvflow

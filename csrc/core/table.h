@@ -1,0 +1,89 @@
+// Flat storage for the records that exist once per page or block.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <type_traits>
+#include <vector>
+
+namespace kvflow {
+
+// Rows of `width` values, indexed by id. It grows by realloc, which remaps instead of copying, so
+// a large cache never pauses the loop, and rows never used take no memory.
+template <class Id, class T>
+class Table {
+  static_assert(std::is_trivially_copyable_v<T>);
+
+ public:
+  explicit Table(size_t width = 1) : width_(width) {}
+  Table(const Table&) = delete;
+  Table& operator=(const Table&) = delete;
+  ~Table() { std::free(data_); }
+
+  T& operator[](Id id) { return data_[static_cast<size_t>(id)]; }
+  const T& operator[](Id id) const { return data_[static_cast<size_t>(id)]; }
+  T* row(Id id) { return data_ + static_cast<size_t>(id) * width_; }
+  const T* row(Id id) const { return data_ + static_cast<size_t>(id) * width_; }
+
+  // Makes room for `id`. New rows are not initialised, and references are invalidated.
+  void cover(Id id) {
+    size_t index = static_cast<size_t>(id);
+    if (index < capacity_) return;
+    size_t capacity = 2 * index + 64;
+    void* grown = std::realloc(data_, capacity * width_ * sizeof(T));
+    if (!grown) throw std::bad_alloc();
+    data_ = static_cast<T*>(grown);
+    capacity_ = capacity;
+  }
+
+ private:
+  T* data_ = nullptr;
+  size_t width_, capacity_ = 0;
+};
+
+// Hands out ids from 1, and reuses those given back.
+template <class Id>
+class IdSource {
+ public:
+  Id take() {
+    if (free_.empty()) return Id{end_++};
+    Id id = free_.back();
+    free_.pop_back();
+    return id;
+  }
+  void give_back(Id id) { free_.push_back(id); }
+  uint32_t end() const { return end_; }
+  size_t live() const { return end_ - 1 - free_.size(); }
+
+ private:
+  uint32_t end_ = 1;
+  std::vector<Id> free_;
+};
+
+template <class Id>
+struct Links {
+  Id previous, next;
+};
+
+// A queue threaded through its members' own links. `links(id)` returns them; id 0 ends the queue.
+template <class Id>
+struct Queue {
+  Id front{}, back{};
+
+  bool empty() const { return front == Id{}; }
+
+  void push(Id id, auto&& links) {
+    links(id) = {back, Id{}};
+    (back == Id{} ? front : links(back).next) = id;
+    back = id;
+  }
+
+  void erase(Id id, auto&& links) {
+    auto [previous, next] = links(id);
+    (previous == Id{} ? front : links(previous).next) = next;
+    (next == Id{} ? back : links(next).previous) = previous;
+  }
+};
+
+}  // namespace kvflow

@@ -1,0 +1,78 @@
+// The vocabulary of the books.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+namespace kvflow {
+
+// Zero is "none" in each. Page 0 is the null page.
+enum class PageId : uint32_t {};
+enum class NodeId : uint32_t {};
+enum class Ticket : uint32_t {};  // A batch of copies, or a fence on the caller's stream.
+constexpr PageId kNoPage{};
+constexpr NodeId kNoNode{};
+constexpr Ticket kNoTicket{};
+
+using Token = int32_t;  // Negative values stand for the first token of a media item.
+using Tokens = std::span<const Token>;
+using Slot = int32_t;  // A page's index in its group's view of a tier.
+constexpr Slot kNoSlot = -1;
+using Key = std::array<uint8_t, 32>;
+
+enum Tier { kDevice, kHost };
+constexpr int kTiers = 2;
+
+enum class Outcome {
+  kDone,
+  kBusy,    // The room exists, but a copy or a forward pass must end first.
+  kNoRoom,  // The room is promised to other requests.
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+struct BlockRange {
+  int begin, end;
+  bool contains(int block) const { return begin <= block && block < end; }
+};
+
+// Layers of one kind, window and sinks.
+struct Group {
+  int64_t page_bytes;
+  int window;  // 0 for full attention.
+  int sinks;
+  bool recurrent;
+
+  bool full() const { return !recurrent && window == 0; }
+
+  // The blocks that no token from position `committed` on will read.
+  BlockRange stale(int committed, int block_tokens) const {
+    if (window == 0) return {0, 0};
+    int begin = static_cast<int>(ceil_div(std::min(committed, sinks), block_tokens));
+    return {begin, std::max(begin, (committed + 1 - window) / block_tokens)};
+  }
+};
+
+// How one tier's memory is cut into slabs, each of which serves one group at a time.
+struct Geometry {
+  int slabs;  // On the device, this counts the slab of the null page.
+  int64_t slab_bytes;
+  std::vector<int> pages_per_slab;
+};
+
+struct InvalidArgument : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+struct AuditFailure : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+inline void check(bool holds, const char* invariant) {
+  if (!holds) throw AuditFailure(invariant);
+}
+
+}  // namespace kvflow
