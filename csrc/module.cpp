@@ -7,6 +7,7 @@ void bind_disk(nanobind::module_ module);
 }  // namespace kvflow
 
 NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // Servers call gc.freeze(), after which all looks leaked.
   kvflow::bind_core(module.def_submodule("core", "The books: pages, prefixes and tables."));
   kvflow::bind_copy(module.def_submodule("copy", "Batched copies and their completions."));
   kvflow::bind_disk(module.def_submodule("disk", "The disk store."));

@@ -1,1 +1,64 @@
 """An asyncio KV-cache manager for LLM serving."""
+
+try:
+    from kvflow._native import core as _core  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "kvflow's native module is missing. In a checkout, the source folder shadows an installed "
+        "kvflow: run from another folder, or install with `pip install -e .`"
+    ) from error
+
+from kvflow.batch import Batch, PendingTokens
+from kvflow.cache import Cache, WaitReason
+from kvflow.config import Config
+from kvflow.core.scope import Media
+from kvflow.errors import (
+    AuditError,
+    ConfigError,
+    DeviceError,
+    InvalidArgumentError,
+    InvalidStateError,
+    KVFlowError,
+    ManagerClosedError,
+    OutOfPagesError,
+    OverloadedError,
+    PageLostError,
+    RequestTooLargeError,
+    StoreError,
+)
+from kvflow.lifecycle import State
+from kvflow.manager import KVCacheManager
+from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent
+from kvflow.stats import Stats
+from kvflow.tables import IndptrTables, PaddedTables
+
+__all__ = [
+    "Attention",
+    "AuditError",
+    "Batch",
+    "Cache",
+    "Config",
+    "ConfigError",
+    "DeviceError",
+    "IndptrTables",
+    "InvalidArgumentError",
+    "InvalidStateError",
+    "KVCacheManager",
+    "KVFlowError",
+    "LatentAttention",
+    "ManagerClosedError",
+    "Media",
+    "ModelSpec",
+    "NoCache",
+    "OutOfPagesError",
+    "OverloadedError",
+    "PaddedTables",
+    "PageLostError",
+    "PendingTokens",
+    "Recurrent",
+    "RequestTooLargeError",
+    "State",
+    "Stats",
+    "StoreError",
+    "WaitReason",
+]

@@ -256,9 +256,32 @@ Outcome Books::admit_from_host(Sequence& sequence, const Promise& promise) {
   return outcome;
 }
 
-void Books::arrive(Sequence& sequence) {
+void Books::salvage(Sequence& sequence, std::span<const bool> loaded) {
+  int good_blocks = INT32_MAX;
+  for (size_t i = 0; i < std::min(loaded.size(), sequence.to_load.size()); ++i) {
+    if (loaded[i]) continue;
+    auto [group, block] = sequence.to_load[i];
+    size_t index = block * groups() + group;
+    if (index < sequence.stored.size()) sequence.stored[index] = false;
+    good_blocks = std::min(good_blocks, block);
+  }
+  sequence.filled = !damaged(sequence);
+  publish_blocks(sequence, good_blocks);
+  sequence.filled = false;
+}
+
+Ticket Books::lend(const Sequence& sequence) {
+  Ticket ticket = pages.open_fence();
+  for_pages(sequence, [&](PageId id) {
+    pages.pin(id);
+    pages.unpin(id, ticket);
+  });
+  return ticket;
+}
+
+void Books::arrive(Sequence& sequence, bool filled) {
   drop_holds(sequence);
-  sequence.filled = true;
+  sequence.filled |= filled;
   sequence.snapshot_due = !recurrent_groups_.empty() && !sequence.to_load.empty();
   sequence.to_load.clear();
   publish_blocks(sequence);

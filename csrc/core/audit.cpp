@@ -41,7 +41,7 @@ void Pages::audit(const std::vector<uint32_t>& users, const std::vector<uint32_t
     check(page.node == kNoNode || (tree.page(page.node, page.group) == id && !page.lost),
           "a published page is lost, or is not its node's");
     Place expected = device_place(page), place = page.place[kDevice];
-    check(place == expected || (page.unstored && place == Place::kClean),
+    check(place == expected || (place == Place::kClean && page.leaving && !used(page, kDevice)),
           "a page is in the wrong queue");
     if (place > Place::kRanked) leaving_bytes += bytes(id);
     for (Tier tier : {kDevice, kHost}) {

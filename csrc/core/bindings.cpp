@@ -130,6 +130,9 @@ void bind_values(nb::module_& module) {
           nb::init<int, int, std::vector<Group>, Geometry, Geometry, int64_t, bool, std::string>());
 
   nb::class_<Sequence>(module, "Sequence")
+      .def_prop_ro(
+          "scope",
+          [](const Sequence& self) { return nb::bytes(self.scope.data(), self.scope.size()); })
       .def_ro("prompt_length", &Sequence::prompt_length)
       .def_ro("max_committed", &Sequence::max_committed)
       .def_ro("committed", &Sequence::committed)
@@ -168,13 +171,6 @@ void bind_values(nb::module_& module) {
       .def("set_stored",
            [](Sequence& self, nb::ndarray<const bool, nb::ndim<1>, nb::c_contig> found) {
              self.stored.assign(found.data(), found.data() + found.size());
-           })
-      .def("forget_stored",
-           [](Sequence& self, nb::ndarray<const bool, nb::ndim<1>, nb::c_contig> failed) {
-             for (size_t i = 0; i < std::min(failed.size(), self.to_load.size()); ++i) {
-               size_t index = self.to_load[i].second * self.holdings.size() + self.to_load[i].first;
-               if (failed(i) && index < self.stored.size()) self.stored[index] = false;
-             }
            });
 
   nb::class_<RowList>(module, "Rows")
@@ -254,6 +250,15 @@ void bind_requests(nb::class_<Books>& books) {
       .def("admit_fork", &Books::admit_fork)
       .def("admit_from_host", &Books::admit_from_host)
       .def("arrive", &Books::arrive)
+      .def("salvage",
+           [](Books& self, Sequence& sequence,
+              nb::ndarray<const bool, nb::ndim<1>, nb::c_contig> loaded) {
+             self.salvage(sequence, {loaded.data(), loaded.size()});
+           })
+      .def("lend",
+           [](Books& self, const Sequence& sequence) {
+             return static_cast<uint32_t>(self.lend(sequence));
+           })
       .def("start_spill", &Books::start_spill)
       .def("finish_spill", &Books::finish_spill)
       .def("cancel_spill", &Books::cancel_spill)
@@ -423,6 +428,10 @@ void bind_core(nb::module_ module) {
         return to_array<int32_t>(std::move(tokens));
       },
       nb::arg().none());
+  module.def(
+      "read_counts",
+      [](nb::handle counts, size_t rows) { return to_array<int32_t>(read_counts(counts, rows)); },
+      nb::arg().none(), nb::arg());
   nb::class_<Books> books(module, "Books");
   books.def(nb::init<const Settings&>());
   bind_requests(books);

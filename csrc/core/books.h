@@ -54,7 +54,11 @@ class Books {
   Outcome admit_fork(Sequence& child, Sequence& parent, const Promise& promise);
   Outcome admit_from_host(Sequence& sequence, const Promise& promise);
   // Its copies and loads have ended well.
-  void arrive(Sequence& sequence);
+  void arrive(Sequence& sequence, bool filled);
+  // Some of its loads from a store failed: it forgets those, and publishes the blocks before them.
+  void salvage(Sequence& sequence, std::span<const bool> loaded);
+  // Holds its pages on the device for a reader, until the ticket is finished.
+  Ticket lend(const Sequence& sequence);
   bool start_spill(Sequence& sequence);
   // Done: it now lives on the host. No room: a write failed, and it stays on the device.
   Outcome finish_spill(Sequence& sequence);
@@ -137,7 +141,7 @@ class Books {
   void count_reuse(Sequence& sequence, const Hit& hit, std::span<const Need> needs) const;
   bool allocate_all(std::span<const int> wanted_groups, std::vector<PageId>& fresh);
 
-  void publish_blocks(Sequence& sequence);
+  void publish_blocks(Sequence& sequence, int max_blocks = INT32_MAX);
   NodeId find_or_add(NodeId parent, Tokens tokens);
   void publish_tail(Sequence& sequence);
   void take_snapshot(Sequence& sequence);

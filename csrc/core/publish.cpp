@@ -20,9 +20,9 @@ NodeId Books::find_or_add(NodeId parent, Tokens tokens) {
   return node;
 }
 
-void Books::publish_blocks(Sequence& sequence) {
+void Books::publish_blocks(Sequence& sequence, int max_blocks) {
   if (!sequence.publishing || !sequence.filled) return;
-  int end = std::min(sequence.committed, sequence.known()) / block_tokens;
+  int end = std::min(std::min(sequence.committed, sequence.known()) / block_tokens, max_blocks);
   NodeId node = sequence.tip;
   const int begin = pages.tree[node].depth;
   if (begin >= end) return;

@@ -1,6 +1,7 @@
 // Flat storage for the records that exist once per page or block.
 #pragma once
 
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <new>

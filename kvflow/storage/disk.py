@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import structlog
 
 from kvflow._native import disk as native
 from kvflow.errors import ConfigError, StoreError
+from kvflow.log import log
 from kvflow.storage.store import Keys, Mask, Numbers, Pages, StoreUsage
 from kvflow.storage.threads import in_own_thread
 
@@ -22,8 +22,6 @@ _LARGEST_SIZE = 1 << 60
 # Threads start only as needed. There are enough readers for some to hang.
 _READERS = 32
 _WRITERS = 8
-
-_log = structlog.get_logger(__name__)
 
 
 class DiskStore:
@@ -146,7 +144,7 @@ class DiskStore:
         if not succeeded.all() and (error := store.usage().last_error) != self._logged_error:
             self._logged_error = error
             cause = "a page is damaged" if error == errno.EBADMSG else os.strerror(error)
-            _log.warning("disk tier fault", path=str(self._folder), cause=cause)
+            log.warning("disk tier fault", path=str(self._folder), cause=cause)
 
     @contextlib.contextmanager
     def _explaining(self, action: str) -> Iterator[None]:

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 import anyio
 import attrs
 import numpy as np
-import structlog
 
+from kvflow.log import log
 from kvflow.storage.backoff import Backoff
 from kvflow.storage.staging import Lease
 from kvflow.storage.store import Keys, Mask, Pages, Store, StoreUsage
@@ -18,8 +18,6 @@ from kvflow.storage.store import Keys, Mask, Pages, Store, StoreUsage
 SLOWEST_RATE = 50e6
 
 _KEYS_PER_LOOKUP = 4096
-
-_log = structlog.get_logger(__name__)
 
 
 def _now() -> float:
@@ -202,5 +200,5 @@ class Guard:
     def _fail(self, backoff: Backoff, cause: str) -> None:
         self._errors += 1
         if not backoff.tripped:
-            _log.warning("store call failed", store=self.store.name, cause=cause)
+            log.warning("store call failed", store=self.store.name, cause=cause)
         backoff.fail(_now())

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import structlog
 from numpy.typing import NDArray
 
 from kvflow.errors import ConfigError, StoreError
+from kvflow.log import log
 from kvflow.storage.backoff import pauses
 from kvflow.storage.remote_format import TAGS, Keyspace, Outcome, Pipeline, tags_of
 from kvflow.storage.remote_url import Address, parse_remote_url
@@ -30,8 +30,6 @@ _Rows = NDArray[np.intp]
 _Job = Callable[[_Rows, Pipeline], list[Outcome]]
 
 _NO_NODE = -1
-
-_log = structlog.get_logger(__name__)
 
 
 class RemoteStore:
@@ -240,7 +238,7 @@ class RemoteStore:
     def _report(self, node: Node, event: str, cause: str) -> None:
         if self._logged.get(node.address) != event:
             self._logged[node.address] = event
-            _log.warning(event, server=str(node), cause=cause)
+            log.warning(event, server=str(node), cause=cause)
 
 
 def _load_client() -> None:

@@ -15,10 +15,10 @@ from typing import Any
 import anyio
 import attrs
 import numpy as np
-import structlog
 from numpy.typing import NDArray
 
 from kvflow.errors import DeviceError, InvalidArgumentError, StoreError
+from kvflow.log import log
 from kvflow.storage.device import ArrayView, Device, Memory, Route
 from kvflow.storage.guard import SLOWEST_RATE, Guard, StoreCounters, Transfer
 from kvflow.storage.staging import Lease, Staging, pieces, staging_size
@@ -36,8 +36,6 @@ _SECONDS_TO_CLEAR_OR_RESIZE = 300.0
 
 # These views keep staging mapped while hung I/O may use it, even after its device has closed.
 _quarantined: dict[Stores, ArrayView] = {}
-
-_log = structlog.get_logger(__name__)
 
 
 @attrs.define
@@ -210,7 +208,7 @@ class Stores:
             await asyncio.wait(closing, timeout=self._timeout)
         for task, guard in closing.items():
             if task.cancel() or task.exception():
-                _log.warning("store did not close cleanly", store=guard.store.name)
+                log.warning("store did not close cleanly", store=guard.store.name)
 
     def _close_staging(self) -> None:
         memory, self._memory = self._memory, None

@@ -1,0 +1,262 @@
+"""Many caches stepped together, in one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvflow._native import core
+from kvflow._native.core import Outcome
+from kvflow.cache import Cache, Tokens
+from kvflow.errors import InvalidArgumentError
+from kvflow.runtime import steps
+from kvflow.runtime.arguments import checked_count
+from kvflow.runtime.request import Request
+from kvflow.runtime.services import Services
+from kvflow.sizes import format_size
+from kvflow.storage.device import Stream
+from kvflow.tables import IndptrTables, PaddedTables, TableBuffer
+
+Counts = int | Tokens
+"""One count for all rows, or one for each."""
+
+MAX_TABLE_BYTES = 1 << 31
+
+
+class PendingTokens:
+    """A step whose positions have advanced, and whose token ids are still to come."""
+
+    def __init__(
+        self, services: Services, rows: core.Rows, starts: NDArray[np.int32], counts: Counts
+    ) -> None:
+        self._services, self._rows, self._starts, self._counts = services, rows, starts, counts
+
+    def supply(self, tokens: Tokens) -> None:
+        """Give the step's ids, row after row as the batch then was. Rows that ended are skipped."""
+        self._services.books.supply(self._rows, self._starts, self._counts, tokens)
+        self._services.tiers.flush()
+
+
+class Batch:
+    """`manager.batch` makes these. Every call is all or nothing across the rows.
+
+    The rows belong to their own callers, so cancelling a batch's call ends none of them.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        caches: Iterable[Cache],
+        stream: Stream,
+        max_rows: int | None,
+        max_tokens: int | None,
+        max_length: int | None,
+    ) -> None:
+        self._services = services
+        self._stream = services.tiers.checked_stream(stream)
+        self._max_rows = max_rows and checked_count("max_rows", max_rows, 1)
+        self._limit = self._fixed_limit(max_rows, max_tokens, max_length)
+        self._buffers: dict[tuple[int, bool], TableBuffer] = {}
+        self._outgrown: list[TableBuffer] = []
+        self.set_rows(caches)
+
+    def _fixed_limit(
+        self, rows: int | None, tokens: int | None, length: int | None
+    ) -> list[int] | None:
+        if rows is None:
+            if tokens is not None or length is not None:
+                raise InvalidArgumentError(
+                    "max_tokens and max_length fix a size; give max_rows too"
+                )
+            return None
+        capacity = self._services.tiers.capacity
+        rows = checked_count("max_rows", rows, 1)
+        tokens = capacity.chunk + rows * capacity.decode_step if tokens is None else tokens
+        length = capacity.max_sequence_length if length is None else length
+        end = checked_count("max_length", length, 1) + capacity.overrun
+        limit = [
+            rows,
+            checked_count("max_tokens", tokens, 1),
+            -(-end // self._services.config.tokens_per_block),
+        ]
+        if (size := 4 * rows * limit[2] + 16 * limit[1]) > MAX_TABLE_BYTES:
+            raise InvalidArgumentError(
+                f"tables of this size take {format_size(size)}, over the limit of "
+                f"{format_size(MAX_TABLE_BYTES)}; give a smaller max_rows, max_tokens or max_length"
+            )
+        return limit
+
+    def __len__(self) -> int:
+        return len(self._caches)
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        """The rows, in order."""
+        return self._caches
+
+    def set_rows(self, caches: Iterable[Cache]) -> None:
+        """Replace the rows, between steps. A row that keeps its place keeps its tables."""
+        try:
+            listed = tuple(caches)
+            requests = [cache._request for cache in listed]
+        except (TypeError, AttributeError):
+            raise InvalidArgumentError("a batch takes a list of caches from `acquire`") from None
+        if len(set(requests)) < len(requests):
+            raise InvalidArgumentError("a cache is in the batch twice; give each once")
+        if self._max_rows and len(requests) > self._max_rows:
+            raise InvalidArgumentError(f"this batch holds {self._max_rows} rows; raise max_rows")
+        services = self._services
+        sequences = [request.sequence for request in requests if request.services is services]
+        if len(sequences) < len(requests):
+            raise InvalidArgumentError("a cache belongs to another manager; batch it there")
+        self._caches, self._requests, self._rows = listed, requests, core.Rows(sequences)
+        if self._stream is not None:
+            self._share_stream()
+
+    def add(self, cache: Cache) -> None:
+        """Make `cache` the last row."""
+        self.set_rows((*self._caches, cache))
+
+    def remove(self, cache: Cache) -> None:
+        """Take a row out. The others keep their order."""
+        if cache not in self._caches:
+            raise InvalidArgumentError(f"{cache!r} is not in this batch; see batch.caches")
+        self.set_rows(one for one in self._caches if one is not cache)
+
+    def _share_stream(self) -> None:
+        """A row that ends must wait for the stream that last ran it."""
+        for request in self._requests:
+            request.stream = self._stream
+
+    def _use_stream(self, stream: Stream) -> Stream:
+        if stream is not None and stream is not self._stream:
+            self._stream = self._services.tiers.checked_stream(stream)
+            self._share_stream()
+        return self._services.config.stream if self._stream is None else self._stream
+
+    async def reserve(self, tokens: Counts, *, stream: Stream = None) -> None:
+        """Have pages for this many tokens past each row's committed ones."""
+        self._use_stream(stream)
+        arguments = self._services, self._requests, self._rows, tokens
+        if steps.try_reserve(*arguments) is not Outcome.DONE:
+            await steps.reserve_slowly(*arguments)
+
+    async def commit(
+        self, tokens: Tokens, counts: Counts = 1, *, publish: bool = True, stream: Stream = None
+    ) -> None:
+        """Commit `counts` tokens to each row, given row after row. Rows that ended are skipped."""
+        services, requests, rows = self._services, self._requests, self._rows
+        if rows.first_not_running() >= 0:
+            each, alive = self._each(counts), self._alive()
+            tokens = core.read_tokens(tokens)
+            if len(tokens) != each.sum():
+                raise InvalidArgumentError(
+                    f"got {len(tokens)} tokens where the rows take {each.sum()}; check counts"
+                )
+            tokens, counts = tokens[np.repeat(alive, each)], each[alive]
+            requests, rows = self._survivors("commit to")
+        fence = services.tiers.fence(self._use_stream(stream))
+        done = services.books.commit(
+            rows, tokens, 1 if counts is None else counts, fence, bool(publish)
+        )
+        steps.after_commit(services, requests, done)
+
+    async def advance(
+        self, counts: Counts | None = None, *, stream: Stream = None
+    ) -> PendingTokens:
+        """Commit a step whose token ids are still to come: by default, all that it reserved."""
+        services, requests, rows = self._services, self._requests, self._rows
+        each = rows.steps() if counts is None else self._each(counts)
+        pending = PendingTokens(services, rows, rows.committed(), each)
+        if rows.first_not_running() >= 0:
+            each = each[self._alive()]
+            requests, rows = self._survivors("advance")
+        fence = services.tiers.fence(self._use_stream(stream))
+        steps.after_commit(services, requests, services.books.advance(rows, each, fence))
+        return pending
+
+    def _each(self, counts: Any) -> NDArray[np.int32]:
+        return core.read_counts(counts, len(self))
+
+    def _alive(self) -> NDArray[np.bool_]:
+        return np.array([not request.ended for request in self._requests], dtype=np.bool_)
+
+    def _survivors(self, call: str) -> tuple[list[Request], core.Rows]:
+        self._services.check_open()
+        requests = [request for request in self._requests if not request.ended]
+        rows = core.Rows([request.sequence for request in requests])
+        steps.check_running(requests, rows, call)
+        return requests, rows
+
+    @overload
+    def tables(
+        self,
+        layer: int,
+        form: Literal["padded"] = ...,
+        *,
+        draft: bool = ...,
+        on_device: bool = ...,
+        stream: Stream = ...,
+    ) -> PaddedTables: ...
+
+    @overload
+    def tables(
+        self,
+        layer: int,
+        form: Literal["indptr"],
+        *,
+        draft: bool = ...,
+        on_device: bool = ...,
+        stream: Stream = ...,
+    ) -> IndptrTables: ...
+
+    def tables(
+        self,
+        layer: int,
+        form: str = "padded",
+        *,
+        draft: bool = False,
+        on_device: bool = False,
+        stream: Stream = None,
+    ) -> PaddedTables | IndptrTables:
+        """The reserved step's tables for `layer`, and for every layer of its group.
+
+        The next call for that group and form rewrites them in place. On the device they have the
+        batch's full size, padded with the null page; with `max_rows`, their addresses never change.
+        """
+        if form not in ("padded", "indptr"):
+            raise InvalidArgumentError(f'form must be "padded" or "indptr", not {form!r}')
+        self._services.check_open()
+        steps.check_running(self._requests, self._rows, "get the tables of")
+        group = self._services.tiers.layout.placement(layer, draft).group
+        size = self._rows.measure(group)
+        buffer = self._buffer(group, form == "indptr", size)
+        if on_device:
+            return buffer.on_device(self._rows, self._use_stream(stream))
+        return buffer.on_host(self._rows, size)
+
+    def _buffer(self, group: int, packed: bool, size: list[int]) -> TableBuffer:
+        buffer = self._buffers.get((group, packed))
+        if buffer and all(map(int.__le__, size, buffer.limit)):
+            return buffer
+        if self._limit is None:
+            least = buffer.limit if buffer else [1, 1, 1]
+            limit = [
+                old if need <= old else need * 3 // 2 for old, need in zip(least, size, strict=True)
+            ]
+        elif all(map(int.__le__, size, self._limit)):
+            limit = list(self._limit)
+        else:
+            raise InvalidArgumentError(
+                f"this step has {size[1]} tokens and rows of up to {size[2]} blocks, but the batch "
+                f"holds {self._limit[1]} and {self._limit[2]}; raise its max_tokens or max_length"
+            )
+        if self._services.tiers.layout.groups[group].recurrent:
+            limit[2] = 1
+        grown = self._buffers[group, packed] = TableBuffer(self._services, group, packed, limit)
+        if buffer:
+            self._outgrown.append(buffer)  # A queued kernel may still read it.
+        return grown

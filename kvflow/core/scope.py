@@ -1,0 +1,65 @@
+"""What keeps equal tokens apart: the model, the salt, the adapter and media."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+
+import attrs
+
+from kvflow.errors import InvalidArgumentError
+from kvflow.model import count_field
+
+MAX_ADAPTER_LENGTH = 4096
+_DIGEST_BYTES = 32
+
+
+def _tagged(name: str, value: object) -> bytes:
+    """Bytes that no other text or bytes value gives. The error never shows the value."""
+    if isinstance(value, str):
+        return b"s" + value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return b"b" + value
+    raise InvalidArgumentError(f"{name} must be a str or bytes, not a {type(value).__name__}")
+
+
+@attrs.frozen
+class Media:
+    """An image or a clip that stands behind `length` placeholder tokens from `start` on."""
+
+    digest: bytes | str = attrs.field(validator=lambda _, field, value: _tagged(field.name, value))
+    start: int = count_field(0)
+    length: int = count_field(1)
+
+
+def scope_of(identity: bytes, salt: str | bytes | None, adapter: str | None) -> bytes:
+    salted = (
+        bytes(_DIGEST_BYTES) if salt is None else hashlib.sha256(_tagged("salt", salt)).digest()
+    )
+    if adapter is None:
+        return identity + salted
+    if not isinstance(adapter, str) or len(adapter) > MAX_ADAPTER_LENGTH:
+        raise InvalidArgumentError(
+            f"adapter must be a str of at most {MAX_ADAPTER_LENGTH} characters"
+        )
+    return identity + salted + _tagged("adapter", adapter)
+
+
+def adapter_of(scope: bytes) -> str | None:
+    tagged = scope[2 * _DIGEST_BYTES :]
+    return tagged[1:].decode(errors="surrogatepass") if tagged else None
+
+
+def media_marks(media: Iterable[Media], prompt_length: int) -> list[tuple[int, bytes]]:
+    """Each item's start and identity, in order."""
+    items = list(media) if isinstance(media, Iterable) else [media]
+    if not all(isinstance(item, Media) for item in items):
+        raise InvalidArgumentError("media must be a list of kvflow.Media(digest, start, length)")
+    if any(item.start + item.length > prompt_length for item in items):
+        raise InvalidArgumentError(
+            f"a media item runs past the prompt's {prompt_length} tokens; check its length"
+        )
+    return sorted(
+        (item.start, item.length.to_bytes(4, "little") + _tagged("digest", item.digest))
+        for item in items
+    )

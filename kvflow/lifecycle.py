@@ -1,0 +1,132 @@
+"""The life cycle of a request's cache: one table, and the only writer of a cache's state."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import attrs
+from transitions.extensions.asyncio import AsyncEvent, AsyncMachine, AsyncTransition
+
+from kvflow.errors import InvalidStateError
+
+
+class State(enum.StrEnum):
+    SUSPENDED = "suspended"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    DRAINING = "draining"
+    RELEASED = "released"
+
+
+@attrs.frozen
+class Edge:
+    """`handler` and `condition` name methods of a request. The state changes after both."""
+
+    event: str
+    sources: tuple[State, ...]
+    destination: State
+    handler: str
+    condition: str | None = None
+    failure: bool = False
+
+
+INITIAL = State.SUSPENDED
+_RUNNING = (State.PREFILL, State.DECODE)
+_LIVE = (State.SUSPENDED, *_RUNNING)
+
+TABLE = (
+    Edge("resume", (State.SUSPENDED,), State.PREFILL, "bring_in", condition="prompt_remains"),
+    Edge("resume", (State.SUSPENDED,), State.DECODE, "bring_in"),
+    Edge("prompt_committed", (State.PREFILL,), State.DECODE, "end_prefill"),
+    Edge("suspend", _RUNNING, State.SUSPENDED, "park"),
+    Edge("finish", _LIVE, State.DRAINING, "withdraw"),
+    Edge("fail", _LIVE, State.DRAINING, "withdraw", failure=True),
+    Edge("cancel", _LIVE, State.DRAINING, "withdraw", failure=True),
+    Edge("drained", (State.DRAINING,), State.RELEASED, "release_resources"),
+)
+
+_REMEDIES = {
+    State.SUSPENDED: "resume it first",
+    State.PREFILL: "it is running already",
+    State.DECODE: "it is running already",
+    State.DRAINING: "acquire a new one",
+    State.RELEASED: "acquire a new one",
+}
+
+
+def illegal(call: str, state: State) -> InvalidStateError:
+    return InvalidStateError(f"cannot {call} a cache in state {state}; {_REMEDIES[state]}")
+
+
+class _Transition(AsyncTransition):
+    """Skips the stock logging and the callback lists that the table leaves empty."""
+
+    async def execute(self, event_data: Any) -> bool:  # type: ignore[override]
+        machine, request = event_data.machine, event_data.model
+        for condition in self.conditions:
+            if not await condition.check(event_data):  # type: ignore[misc]
+                return False
+        await machine.callbacks(self.before, event_data)
+        machine.set_state(self.dest, request)
+        request.moved(event_data.event.name, event_data.state.value)
+        return True
+
+
+class _Event(AsyncEvent):
+    """The stock event logs every exception as an error; here its request reports it."""
+
+    async def _trigger(self, event_data: Any) -> bool:  # type: ignore[override]
+        state = event_data.model.state
+        event_data.state = self.machine.get_state(state)
+        for transition in self.transitions.get(state.name, ()):
+            if await transition.execute(event_data):
+                return True
+        raise illegal(self.name, state)
+
+
+class _Machine(AsyncMachine):
+    """Runs handlers in order, in the task that drives them, and leaves cancellation alone."""
+
+    transition_cls = _Transition
+    event_cls = _Event
+
+    async def callbacks(self, funcs: Any, event_data: Any) -> None:  # type: ignore[override]
+        for name in funcs:
+            await getattr(event_data.model, name)()
+
+    async def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> bool:  # type: ignore[override]
+        return await func()
+
+
+def machine_options() -> dict[str, Any]:
+    """The table, as the arguments of any `transitions` machine."""
+    transitions = [
+        {
+            "trigger": edge.event,
+            "source": list(edge.sources),
+            "dest": edge.destination,
+            "before": edge.handler,
+            "conditions": edge.condition,
+        }
+        for edge in TABLE
+    ]
+    return {
+        "states": State,
+        "initial": INITIAL,
+        "transitions": transitions,
+        "auto_transitions": False,
+    }
+
+
+# One machine serves every request: add_model is linear in their number.
+_EVENTS = _Machine(model=None, **machine_options()).events
+
+
+def allows(state: State, event: str) -> bool:
+    return state.name in _EVENTS[event].transitions
+
+
+def trigger(request: Any, event: str) -> Coroutine[Any, Any, bool]:
+    return _EVENTS[event].trigger(request)

@@ -1,0 +1,1 @@
+"""The private machinery under the manager: requests, admission and tiers."""

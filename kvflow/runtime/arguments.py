@@ -1,0 +1,54 @@
+"""Checks on what callers pass, made before anything changes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from kvflow.errors import InvalidArgumentError, RequestTooLargeError
+from kvflow.runtime.services import Services
+
+MAX_ID_LENGTH = 1024
+
+
+def checked_count(name: str, value: Any, least: int = 0) -> int:
+    if type(value) is int and value >= least:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InvalidArgumentError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return operator.index(value)
+
+
+def checked_seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9:
+        raise InvalidArgumentError(f"{name} must be a finite number of seconds, not {value!r}")
+    return value
+
+
+def checked_id(request_id: Any) -> str | None:
+    if request_id is None or (isinstance(request_id, str) and len(request_id) <= MAX_ID_LENGTH):
+        return request_id
+    raise InvalidArgumentError(f"request_id must be a str of at most {MAX_ID_LENGTH} characters")
+
+
+def prompt_length(prompt: Any) -> int:
+    try:
+        return len(prompt)
+    except (TypeError, OverflowError):
+        raise InvalidArgumentError(
+            f"the prompt must be a list or an array of token ids, not a {type(prompt).__name__}"
+        ) from None
+
+
+def checked_length(services: Services, prompt_tokens: int, max_new_tokens: Any) -> int:
+    """The request's whole length, if it can ever fit."""
+    length = prompt_tokens + checked_count("max_new_tokens", max_new_tokens)
+    capacity = services.tiers.capacity
+    limit = capacity.max_sequence_length
+    if length > limit:
+        remedy = "" if limit == capacity.model_limit else ", or raise device_size"
+        raise RequestTooLargeError(
+            f"{prompt_tokens} prompt tokens and {max_new_tokens} new ones exceed the limit of "
+            f"{limit} tokens; shorten the request{remedy}"
+        )
+    return length

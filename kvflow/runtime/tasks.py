@@ -1,0 +1,101 @@
+"""Work that belongs to the manager, so that no caller's cancellation can cut it short."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from kvflow.errors import ManagerClosedError
+
+Work = Coroutine[Any, Any, None]
+
+
+class Signal:
+    """Wakes whoever is waiting now. Waiters check their own condition, in a loop."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
+
+
+@types.coroutine
+def detach() -> Generator[None, None, None]:
+    """Work given to `Tasks.run` awaits this before anything that may wait."""
+    yield
+
+
+@types.coroutine
+def _rest_of(work: Work) -> Generator[Any, Any, None]:
+    yield from work.__await__()
+
+
+class Tasks:
+    def __init__(self, group: TaskGroup, crashed: Callable[[Exception], None]) -> None:
+        self._group = group
+        self._crashed = crashed
+        self.stopped = False
+
+    def run(self, work: Work) -> bool:
+        """Run `work` at once. If it detaches, a task of the manager's goes on with it.
+
+        Returns whether it has ended. Most transitions wait for nothing, and so cost no task.
+        """
+        try:
+            work.send(None)
+        except StopIteration:
+            return True
+        if self.stopped:
+            work.close()
+        else:
+            self._group.start_soon(self._finish, work)
+        return False
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._group.cancel_scope.cancel()
+
+    async def _finish(self, work: Work) -> None:
+        try:
+            await _rest_of(work)
+        except Exception as error:
+            self._crashed(error)
+
+    async def call(self, function: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        """Await `function()` in a task of the manager's. It goes on if the caller is cancelled."""
+        ended = anyio.Event()
+        result = None
+        failure: Exception | None = None
+
+        async def work() -> None:
+            nonlocal result, failure
+            try:
+                await detach()
+                result = await function()
+            except Exception as error:
+                failure = error
+            except BaseException:
+                failure = ManagerClosedError("the manager closed before this call could end")
+                raise
+            finally:
+                ended.set()
+
+        self.run(work())
+        await ended.wait()
+        if failure is not None:
+            raise failure
+        return result

@@ -1,0 +1,156 @@
+"""What a manager holds and has done."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import attrs
+
+from kvflow.lifecycle import State
+from kvflow.runtime.services import Services
+from kvflow.runtime.tiers import DEVICE, HOST
+from kvflow.storage.device import Route
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+@attrs.frozen
+class GroupStats:
+    """One group's pages in one tier."""
+
+    page_bytes: int
+    pages: int
+    """Those in use and those only cached."""
+    pages_in_use: int
+    pages_copied_in: int
+    """From the host to the device, or from the device to the host."""
+    evictions: int
+    eviction_age_seconds: float
+    """How long the evicted pages had been unused, summed."""
+
+
+@attrs.frozen
+class TierStats:
+    """`written` is into this tier and `read` is out of it; for the device, copies within it."""
+
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    pages: int = 0
+    pages_in_use: int = 0
+    reused_tokens: int = 0
+    evictions: int = 0
+    eviction_age_seconds: float = 0.0
+    bytes_written: int = 0
+    write_seconds: float = 0.0
+    bytes_read: int = 0
+    read_seconds: float = 0.0
+    errors: int = 0
+    groups: dict[str, GroupStats] = attrs.Factory(dict)
+
+    @property
+    def utilization(self) -> float:
+        return _ratio(self.used_bytes, self.capacity_bytes)
+
+    @property
+    def mean_eviction_age(self) -> float:
+        return _ratio(self.eviction_age_seconds, self.evictions)
+
+
+@attrs.frozen
+class Stats:
+    """Counts run from the manager's opening. Warm-up requests show only as pages."""
+
+    requests: int
+    prompt_tokens: int
+    waiting: int
+    """Requests in the admission queue now."""
+    waits: int
+    wait_seconds: float
+    tiers: dict[str, TierStats]
+    """`device` and `host`, and `disk` and `remote` where they are configured."""
+    states: dict[State, int]
+    """Requests in each state now; for `released`, all so far."""
+    transitions: dict[tuple[State, str, State], int]
+    """By source, event and destination."""
+
+    @property
+    def pages_in_use(self) -> int:
+        """Pages that a request or a copy holds, over all tiers."""
+        return sum(tier.pages_in_use for tier in self.tiers.values())
+
+    @property
+    def reused_tokens(self) -> int:
+        return sum(tier.reused_tokens for tier in self.tiers.values())
+
+    @property
+    def hit_rate(self) -> float:
+        return _ratio(self.reused_tokens, self.prompt_tokens)
+
+    @property
+    def errors(self) -> int:
+        return sum(tier.errors for tier in self.tiers.values())
+
+
+def _memory_tier(services: Services, tier: int) -> TierStats:
+    tiers, groups = services.tiers, {}
+    for number, group in enumerate(tiers.layout.groups):
+        pages, in_use, evictions, age, copied_in = services.books.usage(tier, number)
+        groups[group.name] = GroupStats(group.page_bytes, pages, in_use, copied_in, evictions, age)
+    on_device = tier == DEVICE
+    written = tiers.traffic[Route.DEVICE_TO_DEVICE if on_device else Route.DEVICE_TO_HOST]
+    read = written if on_device else tiers.traffic[Route.HOST_TO_DEVICE]
+    return TierStats(
+        capacity_bytes=(tiers.capacity.geometry if on_device else tiers.host_geometry).size,
+        used_bytes=sum(group.pages * group.page_bytes for group in groups.values()),
+        pages=sum(group.pages for group in groups.values()),
+        pages_in_use=sum(group.pages_in_use for group in groups.values()),
+        reused_tokens=services.totals.reused_tokens[tier],
+        evictions=sum(group.evictions for group in groups.values()),
+        eviction_age_seconds=sum(group.eviction_age_seconds for group in groups.values()),
+        bytes_written=written.bytes,
+        write_seconds=written.seconds,
+        bytes_read=read.bytes,
+        read_seconds=read.seconds,
+        errors=written.errors + (0 if on_device else read.errors),
+        groups=groups,
+    )
+
+
+def _store_tiers(services: Services) -> dict[str, TierStats]:
+    if services.archive is None:
+        return {}
+    held = sum(len(one.stored_keys) for one in services.requests if one.stored_keys is not None)
+    return {
+        name: TierStats(
+            **attrs.asdict(counted.usage),
+            pages_in_use=held if name == "disk" else 0,
+            reused_tokens=services.totals.reused_tokens[2 if name == "disk" else 3],
+            bytes_written=counted.bytes_written,
+            write_seconds=counted.write_seconds,
+            bytes_read=counted.bytes_read,
+            read_seconds=counted.read_seconds,
+            errors=counted.errors,
+        )
+        for name, counted in services.archive.stores.counters().items()
+    }
+
+
+def collect(services: Services) -> Stats:
+    totals = services.totals
+    states = Counter({State.SUSPENDED: totals.created})
+    for (source, _, destination), count in totals.transitions.items():
+        states[source] -= count
+        states[destination] += count
+    memory = {"device": _memory_tier(services, DEVICE), "host": _memory_tier(services, HOST)}
+    return Stats(
+        requests=totals.requests,
+        prompt_tokens=totals.prompt_tokens,
+        waiting=len(services.admission),
+        waits=totals.waits,
+        wait_seconds=totals.wait_seconds,
+        tiers=memory | _store_tiers(services),
+        states={state: states[state] for state in State},
+        transitions=dict(totals.transitions),
+    )
