@@ -17,6 +17,7 @@ from kvflow.config import Config
 from kvflow.core.capacity import largest
 from kvflow.core.scope import Media, media_marks, scope_of
 from kvflow.errors import AuditError, ConfigError, InvalidArgumentError, OutOfPagesError
+from kvflow.graph import StateGraph
 from kvflow.lifecycle import State
 from kvflow.runtime.arguments import (
     checked_count,
@@ -331,6 +332,10 @@ class KVCacheManager:
 
     def stats(self) -> stats.Stats:
         return stats.collect(self._services)
+
+    def graph(self) -> StateGraph:
+        """The life cycle, with the requests now in each state and the traffic on each edge."""
+        return StateGraph(self.stats())
 
     def audit(self) -> None:
         """Recount everything from scratch, and raise AuditError if an invariant is broken."""

@@ -14,7 +14,9 @@ from kvflow.errors import KVFlowError
 
 # Name: (module, summary). A module has `add_arguments(parser)` and `run(args) -> int`, and is
 # imported only when its command is chosen.
-COMMANDS: dict[str, tuple[str, str]] = {}
+COMMANDS: dict[str, tuple[str, str]] = {
+    "graph": ("kvflow.cli.graph", "Draw the life cycle of a request's cache."),
+}
 
 _BAD_INPUT = 2
 _KILLED_BY = 128  # Shells report a signal as this plus its number.
