@@ -5,7 +5,6 @@
 
 #include <array>
 #include <deque>
-#include <memory_resource>
 #include <set>
 #include <unordered_map>
 #include <vector>
@@ -98,7 +97,7 @@ class Catalog {
 
     auto operator<=>(const Place&) const = default;
   };
-  using Shard = std::pmr::unordered_map<Key, Page, KeyHash>;
+  using Shard = std::unordered_map<Key, Page, KeyHash>;
 
   static Place place_of(Page& page) { return {page.rank, page.serial, &page}; }
   Shard& shard_of(const Key& key) { return shards_[(KeyHash{}(key) >> 32) % kShards]; }
@@ -106,10 +105,9 @@ class Catalog {
   void fill_slots(Page& page);
   void mark_dirty(const Page& page);
 
-  std::pmr::unsynchronized_pool_resource nodes_;
-  std::pmr::vector<Shard> shards_{kShards, &nodes_};
+  std::array<Shard, kShards> shards_;
   std::deque<Slot> slots_;
-  std::pmr::set<Place> eviction_order_{&nodes_};
+  std::set<Place> eviction_order_;
   std::set<uint64_t> dirty_;
   Space blocks_;
   Space free_slots_;

@@ -20,10 +20,10 @@ Command = tuple[Any, ...]
 TAGS = 4096
 
 _HEAD = struct.Struct("<IQ")  # checksum, page size
-# Small values keep the server and the GIL responsive. Each is just under a power of two, because
-# the server's allocator would round a slightly larger one up by a quarter.
+# Bounded values keep the server responsive. Each is just under a power of two, because the
+# server's allocator would round a slightly larger one up by a quarter.
 _HEAD_BYTES = (1 << 16) - 64
-_PART_BYTES = (1 << 20) - 64
+_PART_BYTES = (1 << 22) - 64
 _LARGEST_PAGE = 1 << 34
 
 
