@@ -81,6 +81,10 @@ class Cache:
         return tuple(self._request.history)
 
     @property
+    def prompt_tokens(self) -> int:
+        return self._request.sequence.prompt_length
+
+    @property
     def reused_tokens(self) -> int:
         """The tokens of the prompt that it did not have to compute."""
         return sum(self._request.reused)

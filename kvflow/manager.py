@@ -19,6 +19,7 @@ from kvflow.core.scope import Media, media_marks, scope_of
 from kvflow.errors import AuditError, ConfigError, InvalidArgumentError, OutOfPagesError
 from kvflow.graph import StateGraph
 from kvflow.lifecycle import State
+from kvflow.runtime.archive import configured_stores
 from kvflow.runtime.arguments import (
     checked_count,
     checked_id,
@@ -34,6 +35,7 @@ from kvflow.runtime.tiers import DEVICE, HOST
 from kvflow.runtime.warm_up import add_dummies
 from kvflow.sizes import parse_size
 from kvflow.storage.device import ArrayView, Stream
+from kvflow.storage.store import Store
 
 Salt = str | bytes | None
 MAX_PRIORITY = 100
@@ -45,10 +47,14 @@ class KVCacheManager:
     def __init__(self, config: Config) -> None:
         if not isinstance(config, Config):
             raise ConfigError("a manager takes a Config; pass kvflow.Config(model, ...)")
-        self._services = Services(config)
+        self._services = Services(config, self._make_stores(config))
         self._tiers = self._services.tiers
         self._retention = Retention(self._services.books)
         self._resizing = anyio.Lock()
+
+    def _make_stores(self, config: Config) -> list[Store]:
+        """The test harness puts its own in their place."""
+        return configured_stores(config)
 
     async def __aenter__(self) -> Self:
         await self._services.open()

@@ -24,7 +24,7 @@ _PATIENCE = 1.0  # Seconds for which a backlog of writes may hold up requests.
 _DEPTH_BITS = 20
 
 
-def open_stores(config: Config) -> list[Store]:
+def configured_stores(config: Config) -> list[Store]:
     stores: list[Store] = []
     if config.disk_path is not None:
         from kvflow.storage.disk import DiskStore

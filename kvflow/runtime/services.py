@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,11 +21,12 @@ from kvflow.errors import DeviceError, KVFlowError, ManagerClosedError, OutOfPag
 from kvflow.lifecycle import State
 from kvflow.log import log
 from kvflow.runtime.admission import Admission
-from kvflow.runtime.archive import Archive, open_stores
+from kvflow.runtime.archive import Archive
 from kvflow.runtime.tasks import Tasks
 from kvflow.runtime.tiers import DEVICE, HOST, Tiers
 from kvflow.sizes import format_size
 from kvflow.storage.devices import select_device
+from kvflow.storage.store import Store
 
 if TYPE_CHECKING:
     from kvflow.runtime.request import Request
@@ -47,10 +48,10 @@ class Totals:
 
 
 class Services:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, stores: Sequence[Store]) -> None:
+        self.config, self._stores = config, stores
         device = select_device(config.device) if isinstance(config.device, str) else config.device
-        self.tiers = Tiers(config, device)
+        self.tiers = Tiers(config, device, has_stores=bool(stores))
         self.tiers.on_completion = self.advance
         self.tiers.on_failure = self.fail
         self.tiers.checked_stream(config.stream)
@@ -179,8 +180,8 @@ class Services:
         await tiers.allocate(DEVICE, tiers.capacity.geometry.size)
         if tiers.host_geometry.slabs:
             await tiers.allocate(HOST, tiers.host_geometry.size)
-        if stores := open_stores(self.config):
-            archive = Archive(self.config, tiers, self.tasks, stores)
+        if self._stores:
+            archive = Archive(self.config, tiers, self.tasks, self._stores)
             await archive.stores.open()
             stack.push_async_callback(archive.stores.aclose)
             self.archive = archive

@@ -57,14 +57,14 @@ def _native_geometry(geometry: Geometry) -> core.Geometry:
 
 
 class Tiers:
-    def __init__(self, config: Config, device: Device) -> None:
+    def __init__(self, config: Config, device: Device, *, has_stores: bool) -> None:
         self.device = device
         self.layout = layout = Layout(config)
         self.capacity = device_capacity(config, layout, layout.carve(config.device_size))
         host = layout.carve(config.host_size or config.device_size)
         self.host_geometry = sized_host(host, config.host_size)
         self.memories: dict[int, Memory] = {}
-        self.books = core.Books(self._settings(config))
+        self.books = core.Books(self._settings(config, has_stores))
         self.traffic = [Traffic() for _ in Route]
         self.changed = Signal()
         # Set by the manager.
@@ -74,7 +74,7 @@ class Tiers:
         self.clock: Callable[[], float] = time.monotonic
         self._epoch = 0.0
 
-    def _settings(self, config: Config) -> core.Settings:
+    def _settings(self, config: Config, has_stores: bool) -> core.Settings:
         groups, device = self.layout.groups, self.capacity.geometry
         blocks = -(-config.max_chunk_tokens // config.tokens_per_block)
         chunk_bytes = sum(one.page_bytes * (2 if one.recurrent else blocks) for one in groups)
@@ -88,7 +88,7 @@ class Tiers:
             _native_geometry(device),
             _native_geometry(self.host_geometry),
             min(chunk_bytes, device.size // 8),
-            bool(config.disk_path or config.remote_url),
+            has_stores,
             config.eviction,
         )
 
