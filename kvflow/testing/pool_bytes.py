@@ -27,7 +27,7 @@ class PoolBytes:
 
     def read(self, pages: NDArray[Any]) -> NDArray[np.uint8]:
         if not self._on_gpu:
-            return self._array[pages]
+            return np.asarray(self._array[pages])
         data = np.empty((len(pages), *self.page_shape), np.uint8)
         self._copy(pages, data, to_device=False)
         return data
@@ -47,7 +47,8 @@ class PoolBytes:
             with gpu.current(context):
                 for page, row in zip(pages.tolist(), data, strict=True):
                     ends = view.address + page * view.strides[0], row.ctypes.data
-                    gpu.call(driver.cuMemcpyAsync, *ends[:: 1 if to_device else -1], row.nbytes, 0)
-                gpu.call(driver.cuStreamSynchronize, 0)
+                    gpu.call(driver.cuMemcpy, *ends[:: 1 if to_device else -1], row.nbytes)
+                if to_device:  # From pageable memory, cuMemcpy may return before the copy ends.
+                    gpu.call(driver.cuStreamSynchronize, 0)
         finally:
             gpu.release()

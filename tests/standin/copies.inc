@@ -60,6 +60,18 @@ static CUresult enqueue_copies(Stream& stream, const std::vector<Span>& spans) {
   });
 }
 
+// Only the test harness calls this, between pageable memory and the device.
+ENTRY(cuMemcpy, CUdeviceptr destination, CUdeviceptr source, size_t bytes) {
+  ENTER("cuMemcpy", kContext);
+  auto mapped = [&](CUdeviceptr start) {
+    return classify(start, 1) != Kind::kUnusable &&
+           classify(start + bytes - 1, 1) != Kind::kUnusable;
+  };
+  if (!mapped(source) && !mapped(destination)) return violation("a copy of unmapped memory");
+  std::memcpy(pointer(destination), pointer(source), bytes);
+  return CUDA_SUCCESS;
+}
+
 ENTRY(cuMemcpyAsync, CUdeviceptr destination, CUdeviceptr source, size_t bytes, CUstream handle) {
   ENTER("cuMemcpyAsync", kContext);
   FIND_STREAM(stream, handle);
