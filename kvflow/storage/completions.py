@@ -20,7 +20,10 @@ class Completions:
     """The work in flight on one device. `judge` gives the error, if any, of a worker's status."""
 
     def __init__(self, judge: Callable[[int], DeviceError | None] = lambda _: None) -> None:
-        self.queue = native.Completions()
+        try:
+            self.queue = native.Completions()
+        except RuntimeError as error:
+            raise DeviceError(f"cannot open the device ({error}); raise `ulimit -n`") from None
         self._judge = judge
         self._tickets = itertools.count()
         self.waiting: dict[int, Done] = {}

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import weakref
 
 from kvflow._native import copy as native
 from kvflow.errors import DeviceError
 from kvflow.storage.completions import Completions
 from kvflow.storage.device import Done, Memory, Mirror, Route, Spans, Stream
 from kvflow.storage.host_memory import HostBacking, HostMirror
-from kvflow.storage.memory import BackedMemory
+from kvflow.storage.memory import BackedMemory, Memories
 
 MAX_COPY_THREADS = 8
 
@@ -40,7 +39,7 @@ class CpuDevice:
 
     def __init__(self) -> None:
         self._workers: tuple[Completions, native.HostCopier] | None = None
-        self._memories: weakref.WeakSet[BackedMemory] = weakref.WeakSet()
+        self._memories = Memories()
 
     def open(self) -> None:
         completions = Completions()
@@ -51,9 +50,7 @@ class CpuDevice:
             raise
 
     def allocate(self, size: int) -> Memory:
-        memory = BackedMemory(HostBacking(size), size)
-        self._memories.add(memory)
-        return memory
+        return self._memories.add(BackedMemory(HostBacking(size), size))
 
     def allocate_host(self, size: int) -> Memory:
         return self.allocate(size)
@@ -79,5 +76,4 @@ class CpuDevice:
         finally:
             copier.stop()
             completions.close()
-            for memory in list(self._memories):
-                memory.close()
+            self._memories.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 
 import attrs
 import numpy as np
@@ -20,7 +19,7 @@ from kvflow.storage.cuda_kernel import GPU_ROUTES, adopt_kernel
 from kvflow.storage.cuda_memory import DeviceBacking, PinnedBacking
 from kvflow.storage.device import ArrayView, Done, Memory, Mirror, Route, Spans, Stream
 from kvflow.storage.host_memory import range_error, zeroed_table
-from kvflow.storage.memory import BackedMemory
+from kvflow.storage.memory import BackedMemory, Memories
 from kvflow.storage.views import Region, dense_strides
 
 RING_BYTES = 32 << 20
@@ -44,7 +43,7 @@ class CudaDevice:
         self.kernel_page_bytes: dict[Route, int] = {}
         """The routes on which the copy kernel is used, and up to what page size."""
         self._workers: _Workers | None = None
-        self._memories: weakref.WeakSet[BackedMemory] = weakref.WeakSet()
+        self._memories = Memories()
 
     @property
     def failure(self) -> DeviceError | None:
@@ -90,9 +89,7 @@ class CudaDevice:
         return self._allocate(size, self._gpu.total_bytes)
 
     def allocate_host(self, size: int) -> Memory:
-        memory = BackedMemory(PinnedBacking(self._gpu, size), size)
-        self._memories.add(memory)
-        return memory
+        return self._memories.add(BackedMemory(PinnedBacking(self._gpu, size), size))
 
     def mirror(self, size: int) -> Mirror:
         return CudaMirror(self, zeroed_table(size), self._allocate(size, size))
@@ -148,10 +145,8 @@ class CudaDevice:
             await workers.completions.wait_until_idle()
         finally:
             workers.host.stop()
-            in_use: list[object] = [memory.region for memory in self._memories]
+            in_use = self._memories.close()
             in_use.extend(workers.completions.waiting.values())
-            for memory in list(self._memories):
-                memory.close()
             if workers.cuda.idle:
                 workers.cuda.stop()
                 workers.completions.close()
@@ -168,12 +163,12 @@ class CudaDevice:
         in_use.clear()
         with contextlib.suppress(DeviceError), self._gpu.current(workers.context):
             workers.handles.close()
+        workers.handles.close()  # What is left if a failed context could not be made current.
         self._gpu.release()
 
     def _allocate(self, size: int, reserved: int) -> BackedMemory:
-        memory = BackedMemory(DeviceBacking(self._gpu, reserved), size, self._gpu.ordinal)
-        self._memories.add(memory)
-        return memory
+        backing = DeviceBacking(self._gpu, reserved)
+        return self._memories.add(BackedMemory(backing, size, self._gpu.ordinal))
 
     def _working(self) -> _Workers:
         if self._gpu.failure is not None:

@@ -7,7 +7,7 @@ import functools
 import time
 
 import numpy as np
-from cuda.bindings import driver, nvrtc
+from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from kvflow._native import copy as native
@@ -29,10 +29,12 @@ _WORTHWHILE = 0.9  # A kernel takes cores from the model, so a tie goes to the d
 def compile_kernel(architecture: str) -> bytes | None:
     """Machine code for a GPU such as "sm_90", or None without an NVRTC that can make it."""
     try:
+        from cuda.bindings import nvrtc
+
         status, program = nvrtc.nvrtcCreateProgram(
             native.KERNEL_SOURCE.encode(), b"copy_kernel.cu", 0, [], []
         )
-    except RuntimeError:
+    except Exception:  # Some pairs of cuda-bindings and cuda-pathfinder fail in the import itself.
         return None
     if status:
         return None

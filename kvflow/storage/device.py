@@ -64,7 +64,7 @@ class Memory(Protocol):
         """
 
     def close(self) -> None:
-        """Give the memory back, once no exported view is left."""
+        """Give the memory back, once no exported view is left. No copy may be using it."""
 
 
 class Mirror(Protocol):
@@ -104,14 +104,14 @@ class Device(Protocol):
     def mirror(self, size: int) -> Mirror: ...
 
     def copy(self, route: Route, spans: Spans, done: Done) -> bool:
-        """Start one batch of unordered copies; one that reads the device follows every fence so far.
+        """Start a batch of unordered copies; one that reads the device follows every fence so far.
 
         Returns False, and never calls `done`, if the batch is complete already. Raises DeviceError,
         and never calls `done`, if nothing was started. `done` is never called from inside `copy`.
         """
 
     def fence(self, stream: Stream, done: Done) -> bool:
-        """Call `done` once the work now on the caller's stream has ended. Returns as `copy` does."""
+        """Call `done` once the work now on `stream` has ended. Returns as `copy` does."""
 
     async def aclose(self) -> None:
         """Wait, within a bound, for work in flight; call every `done` left; free every handle."""

@@ -80,3 +80,25 @@ class BackedMemory:
         if (region := self.region) is None:
             raise DeviceError("this memory has been closed")
         return region
+
+
+class Memories:
+    """The memories that a device has handed out, on any thread, and must close with itself."""
+
+    def __init__(self) -> None:
+        self._live: weakref.WeakSet[BackedMemory] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def add(self, memory: BackedMemory) -> BackedMemory:
+        with self._lock:
+            self._live.add(memory)
+        return memory
+
+    def close(self) -> list[object]:
+        """Close them all. They stay mapped for as long as the returned list holds them."""
+        with self._lock:
+            memories = list(self._live)
+        regions: list[object] = [memory.region for memory in memories]
+        for memory in memories:
+            memory.close()
+        return regions

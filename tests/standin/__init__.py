@@ -176,7 +176,7 @@ class Driver:
         return _control("calls", call)
 
     def live_handles(self):
-        """The count of each kind of handle that has any. Events are pooled until a device closes."""
+        """The count of each kind of live handle. Events are pooled until a device closes."""
         return {kind: count for kind in HANDLE_KINDS if (count := _control("live", kind))}
 
     def take_violations(self):

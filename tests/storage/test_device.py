@@ -150,6 +150,19 @@ async def test_a_mirror_refuses_bad_ranges_whole(device, ranges):
     assert not read_view(mirror.view(0, (8,), "int64")).any()
 
 
+async def test_a_copy_sees_what_was_enqueued_before_a_fence(device):
+    size = 8 * MIB
+    mirror, host = device.mirror(size), device.allocate_host(size)
+    table = mirror.view(0, (size // 4,), "int32")
+    for step in range(1, 4):
+        mirror.host[:] = step
+        mirror.upload(np.array([[0, size]]), None)
+    fenced = fence(device, None)
+    assert await copy(device, Route.DEVICE_TO_HOST, [(table.address, host.address, size)]) is None
+    assert read(host, 0, size) == b"\3" * size
+    assert await fenced is None
+
+
 async def test_an_upload_may_be_larger_than_the_staging_ring(device):
     size = 40 * MIB + 4
     mirror, data = device.mirror(size), noise(size)
