@@ -25,7 +25,7 @@ void copy_through_cache(const Span& span) {
               span.bytes);
 }
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 constexpr uint64_t kLineBytes = 64;
 
 __attribute__((target("avx"))) void stream_lines_avx(const Span& lines) {
@@ -64,7 +64,7 @@ void copy_past_cache(std::span<const Span> spans) {
   _mm_sfence();  // Non-temporal stores are not ordered by the mutex that publishes them.
 }
 #else
-// Arm cores detect a streaming write themselves.
+// Arm cores detect a streaming write themselves, and ThreadSanitizer sees only ordinary stores.
 void copy_past_cache(std::span<const Span> spans) {
   std::ranges::for_each(spans, copy_through_cache);
 }

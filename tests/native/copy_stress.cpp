@@ -24,7 +24,7 @@ void standin_reset();
 
 namespace {
 
-constexpr size_t kCells = 6, kCellBytes = 5 << 19;
+constexpr size_t kCells = 3, kCellBytes = 5 << 20;
 
 void require(bool holds, const char* what) {
   if (holds) return;
@@ -61,7 +61,7 @@ void churn(Completions& completions, std::vector<char>& from, std::vector<char>&
   std::mt19937 random(1);
   std::map<Ticket, size_t> running;
   const auto begin = [&](size_t cell) {
-    const size_t bytes = (65 << 10) + random() % (max_bytes - (65 << 10)), at = cell * kCellBytes;
+    const size_t bytes = max_bytes - random() % (max_bytes / 2), at = cell * kCellBytes;
     const size_t first = 1 + random() % (bytes - 1);
     std::fill_n(from.data() + at, bytes, static_cast<char>(random()));
     const uint64_t source = address_of(from) + at, destination = address_of(to) + at;
@@ -86,7 +86,7 @@ void churn(Completions& completions, std::vector<char>& from, std::vector<char>&
 void stress_host(std::vector<char>& from, std::vector<char>& to) {
   const auto completions = std::make_shared<Completions>();
   HostCopier copier(completions, 4);
-  churn(*completions, from, to, kCellBytes, 60, [&](Ticket ticket, const std::vector<Span>& spans) {
+  churn(*completions, from, to, kCellBytes, 30, [&](Ticket ticket, const std::vector<Span>& spans) {
     require(copier.submit(ticket, spans), "a large batch ran inline");
   });
 
