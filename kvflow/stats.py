@@ -124,14 +124,13 @@ def _store_tiers(services: Services) -> dict[str, TierStats]:
     held = sum(len(one.stored_keys) for one in services.requests if one.stored_keys is not None)
     return {
         name: TierStats(
-            **attrs.asdict(counted.usage),
+            **attrs.asdict(attrs.evolve(counted.usage, errors=counted.errors)),
             pages_in_use=held if name == "disk" else 0,
             reused_tokens=services.totals.reused_tokens[2 if name == "disk" else 3],
             bytes_written=counted.bytes_written,
             write_seconds=counted.write_seconds,
             bytes_read=counted.bytes_read,
             read_seconds=counted.read_seconds,
-            errors=counted.errors,
         )
         for name, counted in services.archive.stores.counters().items()
     }
