@@ -196,7 +196,7 @@ class KVCacheManager:
             raise InvalidArgumentError(
                 "prefilled must be a bool, or the text that hand_off returned"
             )
-        if self.config.remote_url is None:
+        if "remote" not in self._services.store_names:
             raise InvalidArgumentError("a hand-off needs a remote tier; give Config a remote_url")
         return bytes.fromhex(prefilled)
 
@@ -283,7 +283,7 @@ class KVCacheManager:
         """
         services = self._services
         services.check_open()
-        tiers = ["device", "host", *(["disk"] if self.config.disk_path else [])]
+        tiers = ["device", "host", *(["disk"] if "disk" in services.store_names else [])]
         if tier not in tiers:
             raise InvalidArgumentError(f"tier must be one of {', '.join(tiers)}, not {tier!r}")
         size, timeout = (

@@ -50,6 +50,7 @@ class Totals:
 class Services:
     def __init__(self, config: Config, stores: Sequence[Store]) -> None:
         self.config, self._stores = config, stores
+        self.store_names = [store.name for store in stores]
         device = select_device(config.device) if isinstance(config.device, str) else config.device
         self.tiers = Tiers(config, device, has_stores=bool(stores))
         self.tiers.on_completion = self.advance

@@ -14,7 +14,7 @@ from kvflow.storage.host_memory import HostBacking, HostMirror
 from kvflow.storage.memory import BackedMemory
 
 KINDS = (*(route.name.lower() for route in Route), "fence")
-_GARBAGE = 0xFF  # A NaN in every floating-point type.
+GARBAGE = 0xFF  # A NaN in every floating-point type.
 
 
 @attrs.define(eq=False)
@@ -61,18 +61,18 @@ class ControlledDevice:
 
     def hold(self, *kinds: str) -> None:
         """Leave new operations of these kinds, or of all, pending."""
-        self._held.update(_checked(kinds))
+        self._held.update(checked_kinds(kinds, KINDS))
 
     def release(self, *kinds: str) -> None:
         """Stop holding these kinds, or all, and complete those pending."""
-        self._held.difference_update(released := _checked(kinds))
+        self._held.difference_update(released := checked_kinds(kinds, KINDS))
         for operation in self.pending:
             operation._due |= operation.kind in released
         self._settle()
 
     def fail_next(self, kind: str, *, times: int = 1, after: int = 0) -> None:
         """Fail the next batches of this kind, each once `after` of its copies are made."""
-        self._failures[_checked((kind,))[0]] = times, after
+        self._failures[checked_kinds((kind,), KINDS)[0]] = times, after
 
     def break_down(self) -> None:
         """A sticky error: everything pending fails, and so does every later call."""
@@ -96,7 +96,7 @@ class ControlledDevice:
         listed = spans.tolist()
         self._start(route.name.lower(), listed, done, reads_device)
         for _, destination, size in listed:
-            ctypes.memset(destination, _GARBAGE, size)
+            ctypes.memset(destination, GARBAGE, size)
         return True
 
     def fence(self, stream: Stream, done: Done) -> bool:
@@ -136,7 +136,8 @@ class ControlledDevice:
         return operation._due and not any(fence in self.pending for fence in operation._after)
 
 
-def _checked(kinds: tuple[str, ...]) -> tuple[str, ...]:
-    if unknown := [kind for kind in kinds if kind not in KINDS]:
-        raise InvalidArgumentError(f"unknown kind {unknown[0]!r}; use {', '.join(KINDS)}")
-    return kinds or KINDS
+def checked_kinds(kinds: tuple[str, ...], known: tuple[str, ...]) -> tuple[str, ...]:
+    """`kinds`, or all that are known if there are none."""
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise InvalidArgumentError(f"unknown kind {unknown[0]!r}; use {', '.join(known)}")
+    return kinds or known
