@@ -17,6 +17,7 @@ from kvflow.config import Config
 from kvflow.core.capacity import largest
 from kvflow.core.scope import Media, media_marks, scope_of
 from kvflow.errors import AuditError, ConfigError, InvalidArgumentError, OutOfPagesError
+from kvflow.events import MAX_BLOCKS, EventSource, EventStream
 from kvflow.graph import StateGraph
 from kvflow.lifecycle import State
 from kvflow.runtime.archive import configured_stores
@@ -50,6 +51,7 @@ class KVCacheManager:
         self._services = Services(config, self._make_stores(config))
         self._tiers = self._services.tiers
         self._retention = Retention(self._services.books)
+        self._events = EventSource(self._services)
         self._resizing = anyio.Lock()
 
     def _make_stores(self, config: Config) -> list[Store]:
@@ -342,6 +344,10 @@ class KVCacheManager:
     def graph(self) -> StateGraph:
         """The life cycle, with the requests now in each state and the traffic on each edge."""
         return StateGraph(self.stats())
+
+    def events(self, *, max_blocks: int = MAX_BLOCKS) -> EventStream:
+        """Blocks stored and removed from now on. A reader `max_blocks` behind gets a `Gap`."""
+        return self._events.subscribe(checked_count("max_blocks", max_blocks, 1))
 
     def audit(self) -> None:
         """Recount everything from scratch, and raise AuditError if an invariant is broken."""

@@ -1,0 +1,213 @@
+"""The whole blocks that enter and leave the device and the host, for cache-aware routers."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+
+import anyio
+import attrs
+from anyio.abc import ObjectReceiveStream
+from anyio.lowlevel import checkpoint
+
+from kvflow.core.scope import adapter_of
+from kvflow.runtime.services import Services
+from kvflow.runtime.tasks import Signal
+
+if TYPE_CHECKING:
+    from kvflow._native.core import _BlockEvent
+
+MAX_BLOCKS = 2**17
+_TIERS = ("device", "host")
+_hash, _parent, _tokens = map(operator.itemgetter, (3, 4, 5))  # Of a block from the books.
+
+
+@attrs.frozen
+class Stored:
+    """Consecutive blocks of a prefix. A hash is the same in every tier, group and process."""
+
+    tier: str
+    group: str
+    hashes: tuple[int, ...]
+    parent_hash: int | None
+    tokens: tuple[int, ...] = attrs.field(repr=False)  # Prompts stay out of logs.
+    adapter: str | None
+
+
+@attrs.frozen
+class Removed:
+    tier: str
+    group: str
+    hashes: tuple[int, ...]
+
+
+@attrs.frozen
+class Cleared:
+    """Every block is gone."""
+
+
+@attrs.frozen
+class Gap:
+    """The reader fell behind, and events were dropped. Start again from a `snapshot`."""
+
+
+Event = Stored | Removed | Cleared | Gap
+
+
+def count_blocks(event: Event) -> int:
+    return len(event.hashes) if isinstance(event, Stored | Removed) else 1
+
+
+class EventStream(ObjectReceiveStream[Event]):
+    """From `manager.events()`. It ends when the manager closes. Close it with `with`."""
+
+    def __init__(self, source: EventSource, max_blocks: int) -> None:
+        self._source, self._max_blocks = source, max_blocks
+        self._unread: deque[Event] = deque()
+        self._blocks = 0
+        self._arrived = Signal()
+        self._closed = False
+
+    def snapshot(self) -> list[Stored]:
+        """Every block held now. It replaces the unread events, so the next follows from it."""
+        self._check_not_closed()
+        held = self._source.all_blocks()
+        self._drop_unread()
+        return held
+
+    def receive_nowait(self) -> Event:
+        """As in anyio's memory streams: raises `WouldBlock` or `EndOfStream` if there is none."""
+        self._check_not_closed()
+        if not self._unread:
+            raise anyio.EndOfStream if self._source.ended else anyio.WouldBlock
+        self._blocks -= count_blocks(self._unread[0])
+        return self._unread.popleft()
+
+    async def receive(self) -> Event:
+        await checkpoint()
+        while not (self._unread or self._closed or self._source.ended):
+            await self._arrived.wait()
+        return self.receive_nowait()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._drop_unread()
+            self._source.unsubscribe(self)
+            self._arrived.notify()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _check_not_closed(self) -> None:
+        if self._closed:
+            raise anyio.ClosedResourceError
+
+    def _drop_unread(self) -> None:
+        self._unread.clear()
+        self._blocks = 0
+
+    def _deliver(self, events: list[Event]) -> None:
+        if self._unread and isinstance(self._unread[0], Gap):
+            return
+        self._unread.extend(events)
+        self._blocks += sum(map(count_blocks, events))
+        if self._blocks > self._max_blocks:
+            self._unread, self._blocks = deque([Gap()]), 1
+        self._arrived.notify()
+
+
+class EventSource:
+    """Passes the books' events to the open streams. With none open, the books record nothing."""
+
+    def __init__(self, services: Services) -> None:
+        self._services, self._books = services, services.books
+        self._streams: list[EventStream] = []
+        self._hooks = (
+            (services.tiers.on_work, self._pass_on),
+            (services.on_clear, lambda: self._deliver([Cleared()])),
+            (services.watchers, self._wake_at_end),
+        )
+
+    @property
+    def ended(self) -> bool:
+        return self._services.refusal is not None
+
+    def subscribe(self, max_blocks: int) -> EventStream:
+        self._services.check_open()
+        if not self._streams:
+            self._books.start_events()
+            for listeners, hook in self._hooks:
+                listeners.append(hook)
+        self._pass_on()
+        self._streams.append(EventStream(self, max_blocks))
+        return self._streams[-1]
+
+    def unsubscribe(self, stream: EventStream) -> None:
+        self._streams.remove(stream)
+        if not self._streams:
+            self._books.stop_events()
+            for listeners, hook in self._hooks:
+                listeners.remove(hook)
+
+    def all_blocks(self) -> list[Stored]:
+        if self.ended:
+            return []
+        self._pass_on()
+        lanes = self._lanes(self._books.all_blocks())
+        return [run for tier, group, blocks in lanes for run in _runs(tier, group, blocks)]
+
+    def _lanes(self, blocks: list[_BlockEvent]) -> Iterator[tuple[str, str, list[_BlockEvent]]]:
+        """By tier and group: order matters only within those."""
+        lanes = defaultdict(list)
+        for block in blocks:
+            lanes[block[1], block[2]].append(block)
+        for (tier, group), lane in lanes.items():
+            yield _TIERS[tier], self._services.tiers.layout.groups[group].name, lane
+
+    def _pass_on(self) -> None:
+        blocks = self._books.take_events()
+        if not blocks or self.ended:
+            return
+        events: list[Event] = []
+        for tier, group, lane in self._lanes(blocks):
+            for stored, alike in itertools.groupby(lane, operator.itemgetter(0)):
+                if stored:
+                    events += _runs(tier, group, list(alike))
+                else:
+                    events.append(Removed(tier, group, tuple(map(_hash, alike))))
+        self._deliver(events)
+
+    def _deliver(self, events: list[Event]) -> None:
+        for stream in self._streams:
+            stream._deliver(events)
+
+    def _wake_at_end(self) -> None:
+        if self.ended:
+            self._deliver([])
+
+
+def _runs(tier: str, group: str, blocks: list[_BlockEvent]) -> Iterator[Stored]:
+    """The blocks as chains, each after its parent. The books write to the host tail first."""
+    hashes = set(map(_hash, blocks))
+    children: dict[int, list[_BlockEvent]] = defaultdict(list)
+    starts: deque[_BlockEvent] = deque()
+    for block in blocks:
+        (children[_parent(block)] if _parent(block) in hashes else starts).append(block)
+    while starts:
+        run = [starts.popleft()]
+        while below := children.pop(_hash(run[-1]), None):
+            run.append(below[0])
+            starts += below[1:]
+        *_, parent, _, scope = run[0]
+        tokens = tuple(itertools.chain.from_iterable(map(_tokens, run)))
+        yield Stored(tier, group, tuple(map(_hash, run)), parent or None, tokens, adapter_of(scope))

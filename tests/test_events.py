@@ -1,0 +1,273 @@
+import asyncio
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import msgspec
+import pytest
+import zmq
+import zmq.asyncio
+
+import kvflow
+from kvflow.events import Cleared, Gap, Removed, Stored
+from kvflow.integrations import zeromq
+
+FULL = kvflow.Attention(1, 8, dtype="float16")
+MIXED = [FULL, kvflow.Attention(1, 8, dtype="float16", window=8), kvflow.Recurrent(128)]
+BLOCK = 4
+
+
+def new_manager(layers=(FULL,), **options):
+    model = kvflow.ModelSpec("tiny", layers)
+    sizes = {"device_size": "256 tokens", "host_size": "512 tokens", "tokens_per_block": BLOCK}
+    return kvflow.KVCacheManager(kvflow.Config(model, device="cpu", **sizes | options))
+
+
+async def serve(manager, prompt, **options):
+    async with manager.request(prompt, **options) as cache:
+        rest = prompt[cache.reused_tokens :]
+        await cache.reserve(len(rest))
+        await cache.commit(rest)
+
+
+async def replay(manager, seed, requests=150):
+    """Conversations that grow and fork, and overflow both tiers. Returns their prompts."""
+    rng, prompts = random.Random(seed), [[]]
+    for _ in range(requests):
+        start = rng.choice(prompts[-30:])[: rng.randrange(60)]
+        prompts.append(start + [rng.randrange(1000) for _ in range(rng.randrange(1, 30))])
+        await serve(manager, prompts[-1])
+        await asyncio.sleep(0)
+    while manager.stats().pages_in_use:
+        await asyncio.sleep(0.001)
+    assert manager.stats().tiers["host"].evictions
+    return prompts[1:]
+
+
+def unread(stream):
+    events = []
+    with contextlib.suppress(anyio.WouldBlock):
+        while True:
+            events.append(stream.receive_nowait())
+    return events
+
+
+def index_of(events):
+    """By tier, group and hash, a block's parent and tokens. Strict about repeats."""
+    index = {}
+    for event in events:
+        if isinstance(event, Cleared):
+            index.clear()
+            continue
+        for n, one in enumerate(event.hashes):
+            key = event.tier, event.group, one
+            if isinstance(event, Removed):
+                del index[key]
+                continue
+            assert key not in index
+            parent = event.hashes[n - 1] if n else event.parent_hash
+            index[key] = parent, event.tokens[n * BLOCK : (n + 1) * BLOCK]
+    return index
+
+
+def held_by(manager):
+    with manager.events() as stream:
+        return index_of(stream.snapshot())
+
+
+@pytest.mark.parametrize("layers", [[FULL], MIXED], ids=["full", "mixed"])
+@pytest.mark.parametrize("seed", range(3))
+async def test_events_rebuild_the_index_through_evictions_and_a_clear(layers, seed):
+    async with new_manager(layers) as manager:
+        await replay(manager, seed)
+        with manager.events() as stream:
+            events = stream.snapshot()
+            await replay(manager, seed + 10)
+            events += unread(stream)
+            assert index_of(events) == held_by(manager) != {}
+            await manager.clear()
+            await serve(manager, list(range(20)))
+            assert index_of(events + unread(stream)) == held_by(manager) != {}
+
+
+async def test_the_index_predicts_the_hits():
+    async with new_manager() as manager:
+        with manager.events() as stream:
+            prompts = await replay(manager, 0)
+            hashes = {block: key[2] for key, block in index_of(unread(stream)).items()}
+        for prompt in prompts:
+            parent, known = None, 0
+            while parent := hashes.get((parent, tuple(prompt[known : known + BLOCK]))):
+                known += BLOCK
+            assert known == await manager.probe([*prompt, 0]) // BLOCK * BLOCK
+
+
+async def test_a_prompt_is_one_event_for_each_group_and_its_salt_stays_home():
+    async with new_manager(MIXED[:2]) as manager, manager.events() as stream:
+        await serve(manager, list(range(10)), salt="tenant-a", adapter="v2")
+        full, window = unread(stream)
+        await serve(manager, list(range(10)), salt="tenant-b", adapter="v2")
+        other, _ = unread(stream)
+    assert full == Stored("device", "full", window.hashes, None, tuple(range(8)), "v2")
+    assert len({*full.hashes, *other.hashes}) == 4
+    assert "tenant" not in repr(full)
+    assert "0, 1, 2" not in repr(full)
+
+
+async def test_a_slow_reader_gets_a_gap_and_recovers_while_another_misses_nothing():
+    async with new_manager() as manager:
+        with manager.events(max_blocks=50) as slow, manager.events() as quick:
+            await replay(manager, 0)
+            assert unread(slow) == [Gap()]
+            await serve(manager, [1] * 9)
+            events = slow.snapshot()
+            await serve(manager, [2] * 9)
+            assert index_of(events + unread(slow)) == index_of(unread(quick)) == held_by(manager)
+
+
+async def test_a_waiting_reader_ends_with_the_manager():
+    async def read(stream):
+        with stream:
+            return [event async for event in stream]
+
+    async with new_manager() as manager:
+        reading = asyncio.create_task(read(manager.events()))
+        await serve(manager, [1] * 9)
+        await asyncio.sleep(0.01)
+    assert [type(event) for event in await reading] == [Stored]
+    with pytest.raises(kvflow.ManagerClosedError):
+        manager.events()
+
+
+async def test_closing_the_last_stream_wakes_its_reader_and_stops_the_recording():
+    async with new_manager() as manager:
+        with manager.events() as stream:
+            reading = asyncio.create_task(stream.receive())
+            await asyncio.sleep(0.01)
+        with pytest.raises(anyio.ClosedResourceError):
+            await reading
+        await serve(manager, [1] * 9)
+        assert not manager._services.books.take_events()
+
+
+class Router:
+    """A subscriber, which keeps every message."""
+
+    def __init__(self, socket):
+        self.socket, self.messages, self.events = socket, [], []
+
+    async def read_until(self, index):
+        """Until its index is `index`, and no more is on the way."""
+        with anyio.fail_after(20):
+            while index_of(self.events) != index or await self.socket.poll(20):
+                self.messages.append(await self.socket.recv_multipart())
+                self.events += map(from_wire, msgspec.msgpack.decode(self.messages[-1][2])[1])
+
+
+def from_wire(fields):
+    if fields["type"] == "AllBlocksCleared":
+        return Cleared()
+    tier = {"GPU": "device", "CPU": "host"}[fields["medium"]]
+    place = tier, ("full", "window_8", "state")[fields["group_idx"]], fields["block_hashes"]
+    if fields["type"] == "BlockRemoved":
+        return Removed(*place)
+    return Stored(*place, fields["parent_block_hash"], tuple(fields["token_ids"]), None)
+
+
+@pytest.fixture
+def new_router(monkeypatch):
+    monkeypatch.setattr(zeromq, "_SNAPSHOT_SECONDS", 0.01)
+    context = zmq.asyncio.Context()
+
+    def new(endpoint, bind=False):
+        socket = context.socket(zmq.SUB)
+        socket.subscribe(b"")
+        (socket.bind if bind else socket.connect)(endpoint)
+        return Router(socket)
+
+    yield new
+    context.destroy(0)
+
+
+async def published_replay(new_router):
+    """A router that has followed a replay, and the manager's index at its end."""
+    async with (
+        new_manager(MIXED) as manager,
+        zeromq.publish(manager, "tcp://127.0.0.1:0", topic="kv", rank=3) as endpoint,
+    ):
+        await serve(manager, [1] * 9, salt="tenant-a", adapter="v2")
+        router = new_router(endpoint)
+        await router.read_until(held_by(manager))
+        await replay(manager, 0)
+        await router.read_until(held_by(manager))
+        return router, held_by(manager)
+
+
+async def test_a_subscriber_rebuilds_the_index_and_is_told_of_the_end(new_router):
+    router, _ = await published_replay(new_router)
+    assert sum(isinstance(event, Cleared) for event in router.events) == 1
+    await router.read_until({})
+    topics, numbers, batches = zip(*router.messages, strict=True)
+    assert set(topics) == {b"kv"}
+    assert list(numbers) == [n.to_bytes(8, "big") for n in range(len(numbers))]
+    assert not any(b"tenant-a" in batch for batch in batches)
+
+
+async def test_late_subscribers_and_gaps_get_a_snapshot(new_router, monkeypatch):
+    async with new_manager() as manager, zeromq.publish(manager, "tcp://127.0.0.1:0") as endpoint:
+        events = manager.events
+        monkeypatch.setattr(manager, "events", lambda: events(max_blocks=5))
+        await serve(manager, [1] * 9)
+        early = new_router(endpoint)
+        await early.read_until(held_by(manager))
+        await replay(manager, 1)
+        await early.read_until(held_by(manager))
+        assert sum(isinstance(event, Cleared) for event in early.events) > 1
+        await new_router(endpoint).read_until(held_by(manager))
+
+
+async def test_it_can_connect_and_records_nothing_once_the_router_has_left(new_router):
+    router = new_router("tcp://127.0.0.1:0", bind=True)
+    endpoint = router.socket.last_endpoint.decode()
+    async with new_manager() as manager, zeromq.publish(manager, endpoint, connect=True):
+        await serve(manager, [1] * 9)
+        await router.read_until(held_by(manager))
+        assert manager._services.books.all_blocks()
+        router.socket.close()
+        with anyio.fail_after(20):
+            while manager._services.books.all_blocks():
+                await asyncio.sleep(0.01)
+
+
+async def test_a_bad_endpoint_is_refused_and_a_file_in_its_place_is_kept(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    async with new_manager() as manager, zeromq.publish(manager, "tcp://127.0.0.1:0") as taken:
+        for endpoint in (taken, "5557", None, f"ipc://{tmp_path}/notes"):
+            with pytest.raises(kvflow.ConfigError, match="give a free address"):
+                async with zeromq.publish(manager, endpoint):
+                    pass
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+async def test_vllm_decodes_the_messages(new_router):
+    """Set VLLM_PYTHON to use a vLLM in another environment."""
+    command = [
+        os.environ.get("VLLM_PYTHON", sys.executable),
+        Path(__file__).with_name("vllm_router.py"),
+    ]
+    router, held = await published_replay(new_router)
+    batches = json.dumps([batch.hex() for _, _, batch in router.messages])
+    done = subprocess.run(command, input=batches, text=True, capture_output=True)
+    if "No module named 'vllm'" in done.stderr:
+        pytest.skip("needs vLLM")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert index_of(map(from_wire, found["events"])) == held
+    assert found["ranks"] == [3]
+    assert found["kinds"] == ["full_attention", "mamba", "sliding_window"]
+    assert found["events"][1]["lora_name"] == "v2"
