@@ -16,6 +16,7 @@ from kvflow.errors import (
     AuditError,
     ConfigError,
     DeviceError,
+    EngineError,
     InvalidArgumentError,
     InvalidStateError,
     KVFlowError,
@@ -29,6 +30,7 @@ from kvflow.errors import (
 from kvflow.lifecycle import State
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent
+from kvflow.scheduler import Generation, Scheduler, SchedulerStats, Step
 from kvflow.stats import Stats
 from kvflow.tables import IndptrTables, PaddedTables
 
@@ -40,6 +42,8 @@ __all__ = [
     "Config",
     "ConfigError",
     "DeviceError",
+    "EngineError",
+    "Generation",
     "IndptrTables",
     "InvalidArgumentError",
     "InvalidStateError",
@@ -57,8 +61,11 @@ __all__ = [
     "PendingTokens",
     "Recurrent",
     "RequestTooLargeError",
+    "Scheduler",
+    "SchedulerStats",
     "State",
     "Stats",
+    "Step",
     "StoreError",
     "WaitReason",
 ]

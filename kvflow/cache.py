@@ -303,6 +303,10 @@ class Cache:
         request.end("finish")
         await request.wait_until_released()
 
+    def finish(self, error: Exception | None = None) -> None:
+        """End it without waiting: as finished, or as failed if there is an `error`."""
+        self._request.end_for(error)
+
     def cancel(self) -> None:
         """End it without waiting. The manager finishes the drain."""
         self._request.end("cancel")

@@ -33,6 +33,10 @@ class PageLostError(KVFlowError):
     """The only copy of a request's page could not be read. The request must be recomputed."""
 
 
+class EngineError(KVFlowError):
+    """The engine failed while it ran a request. `__cause__` is what it raised."""
+
+
 class DeviceError(KVFlowError):
     """The device is missing, or one of its calls failed."""
 

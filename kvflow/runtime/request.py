@@ -212,8 +212,8 @@ class Request:
             try:
                 await archive.look_up(self.sequence, self.reuse_limit)
             finally:
-                self.loading = False
-                self.services.tiers.changed.notify()
+                self.loading, self.looked_up = False, True
+                self.services.advance()  # Whoever called try_resume is watching for this.
         self.looked_up = True
 
     # Driving the machine.

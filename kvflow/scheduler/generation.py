@@ -1,0 +1,89 @@
+"""A client's side of a request."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.abc import ObjectReceiveStream
+
+from kvflow.cache import WaitReason
+from kvflow.errors import KVFlowError
+from kvflow.scheduler.job import FinishReason, Ints, Job, Status
+
+if TYPE_CHECKING:
+    from kvflow.scheduler.roster import Roster
+
+
+class Generation(ObjectReceiveStream[int]):
+    """An anyio stream of a request's tokens. Closing it, or leaving its block, cancels the request.
+
+    Tokens are kept until they are read, so a slow reader holds up nobody.
+    """
+
+    def __init__(self, roster: Roster, job: Job, payload: Any) -> None:
+        self._roster, self._job = roster, job
+        self._read = 0
+        self.payload = payload
+        """Whatever was given to `submit`, such as sampling settings."""
+
+    def __repr__(self) -> str:
+        return f"<Generation {self.request_id!r} {self.status}, {len(self._job.output)} tokens>"
+
+    @property
+    def request_id(self) -> str:
+        return self._job.cache.request_id
+
+    @property
+    def prompt(self) -> Ints:
+        return self._job.prompt
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of all that it has generated so far, read or not. A stop token is included."""
+        return self._job.output.copy()
+
+    @property
+    def status(self) -> Status:
+        """`waiting`, `loading`, `prefill`, `decode`, `suspended` or `finished`."""
+        return self._job.status
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """`length`, `stop`, `cancelled` or `error`, once it has finished."""
+        return self._job.finish_reason
+
+    @property
+    def error(self) -> KVFlowError | None:
+        """What reading raises after the last token, if it failed."""
+        return self._job.error
+
+    @property
+    def reused_tokens(self) -> int:
+        """The tokens of the prompt that it did not have to compute. 0 until it first runs."""
+        return self._job.reused_tokens or 0
+
+    def why_waiting(self) -> WaitReason | None:
+        """None while it runs, and once it has finished."""
+        return self._roster.why_waiting(self._job)
+
+    async def receive(self) -> int:
+        """The next token."""
+        job = self._job
+        while self._read == len(job.output):
+            if job.error is not None:
+                raise type(job.error)(*job.error.args) from job.error.__cause__
+            if job.finish_reason is not None:
+                raise anyio.EndOfStream
+            if job.reader is None:
+                job.reader = anyio.Event()
+            await job.reader.wait()
+        self._read += 1
+        return job.output[self._read - 1]
+
+    def cancel(self) -> None:
+        """End it at once. Its pages go back when no running step has them."""
+        self._roster.finish(self._job, "cancelled")
+
+    async def aclose(self) -> None:
+        self.cancel()

@@ -1,0 +1,76 @@
+"""What the scheduler knows about one request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import anyio
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from kvflow.cache import Cache
+from kvflow.errors import KVFlowError
+
+if TYPE_CHECKING:
+    from kvflow.scheduler.generation import Generation
+
+Ints = NDArray[np.int32]
+Fill = Callable[[Cache], Awaitable[object]]
+Status = Literal["waiting", "loading", "prefill", "decode", "suspended", "finished"]
+FinishReason = Literal["length", "stop", "cancelled", "error"]
+
+
+@attrs.define(eq=False, repr=False)
+class Job:
+    """It outlives its cache: one that is dropped is replaced by a cache of the tokens so far."""
+
+    cache: Cache
+    prompt: Ints
+    max_new_tokens: int
+    stop_tokens: frozenset[int]
+    rank: tuple[int, int]
+    """The lower, the more important. It never changes."""
+    scope: dict[str, Any]
+    """Its salt, adapter and media."""
+    context: Ints
+    """The prompt of its present cache."""
+    fill: Fill | None
+
+    generation: Generation = attrs.field(init=False)
+    status: Status = "waiting"
+    output: list[int] = attrs.Factory(list)
+    drafts: list[int] = attrs.Factory(list)
+    finish_reason: FinishReason | None = None
+    error: KVFlowError | None = None
+    reader: anyio.Event | None = None
+    filling: asyncio.Task[None] | None = None
+
+    position: int = 0
+    """The tokens committed, kept current only in prefill."""
+    furthest: int = 0
+    """The most that a dropped cache had committed."""
+    reused_tokens: int | None = None
+    has_run: bool = False
+    """Whether its present cache holds anything that the prefix index would not give back."""
+
+    leader: Job | None = None
+    """The request that is computing its prefix, up to `shared_tokens`."""
+    shared_tokens: int = 0
+    times_followed: int = 0
+    followers: list[Job] = attrs.Factory(list)
+
+    @property
+    def last_token(self) -> int:
+        return self.output[-1] if self.output else int(self.prompt[-1])
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_new_tokens - len(self.output)
+
+    def wake_reader(self) -> None:
+        if self.reader is not None:
+            self.reader.set()
+            self.reader = None

@@ -1,0 +1,339 @@
+"""Where each request is: in line, loading or running. Admits, preempts and finishes them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from kvflow.cache import Cache, WaitReason
+from kvflow.errors import EngineError, KVFlowError, RequestTooLargeError
+from kvflow.lifecycle import State
+from kvflow.log import log
+from kvflow.manager import KVCacheManager
+from kvflow.model import Recurrent
+from kvflow.runtime.tasks import Signal
+from kvflow.scheduler.job import FinishReason, Job, Status
+from kvflow.scheduler.line import Line
+from kvflow.scheduler.sharing import find_leader
+
+if TYPE_CHECKING:
+    from kvflow.scheduler.generation import Generation
+
+_MOST_LEADERS = 3  # A request steps aside for a prefix this often at most, so it cannot starve.
+
+
+def has_ended(cache: Cache) -> bool:
+    return cache.state in (State.DRAINING, State.RELEASED)
+
+
+@attrs.frozen
+class Limits:
+    rows: int
+    tokens: int
+    min_shared_tokens: int
+
+
+@attrs.define
+class Counters:
+    submitted: int = 0
+    finished: int = 0
+    steps: int = 0
+    rows: int = 0
+    tokens: int = 0
+    suspensions: int = 0
+    drops: int = 0
+    recomputed_tokens: int = 0
+
+
+class Roster:
+    """A request that is not finished is in exactly one of its collections, or is the victim that
+    a step is being made room with. None in `line` or `following` holds a device page.
+    """
+
+    def __init__(
+        self,
+        manager: KVCacheManager,
+        limits: Limits,
+        on_status: Callable[[Generation], object] | None,
+    ) -> None:
+        self.manager, self.limits, self._on_status = manager, limits, on_status
+        config = manager.config
+        models = filter(None, (config.model, config.draft_model))
+        self._recurrent = any(isinstance(one, Recurrent) for m in models for one in m.layers)
+        self.counters = Counters()
+        self.line = Line()
+        self.following: list[Job] = []
+        self.loading: list[Job] = []
+        self.prefilling: list[Job] = []
+        self.decoding: list[Job] = []
+        self.victim: Job | None = None
+        self.in_flight: list[list[Job]] = []  # The rows of each step that is not yet reported.
+        self.retiring: list[Job] = []  # Finished, but a step or a fill still has their pages.
+        self.changed = Signal()
+        self.stale = False  # Whether admission could now decide otherwise.
+
+    def wake(self) -> None:
+        self.stale = True
+        self.changed.notify()
+
+    @property
+    def residents(self) -> list[Job]:
+        return self.decoding + self.prefilling + self.loading
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [*self.line, *self.following, *self.residents, *filter(None, [self.victim])]
+
+    @property
+    def _is_full(self) -> bool:
+        seated = self.decoding, self.prefilling, self.loading, self.following
+        return sum(map(len, seated)) >= self.limits.rows
+
+    def _set_status(self, job: Job, status: Status) -> None:
+        job.status = status
+        if self._on_status is not None:
+            try:
+                self._on_status(job.generation)
+            except Exception:  # This is the middle of a change, which must be completed.
+                log.exception("on_status failed", request_id=job.cache.request_id)
+
+    # Onto the device.
+
+    def enqueue(self, job: Job, status: Status = "waiting") -> None:
+        self.line.add(job)
+        self._set_status(job, status)
+        self.wake()
+
+    def admit(self) -> None:
+        """Start the first in line, for as long as the next step has a row and a token for it."""
+        self.stale = False
+        for arriving in self.loading.copy():
+            self._land(arriving)
+        spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))
+        while spare > 0 and not self._is_full and (job := self.line.head) is not None:
+            if has_ended(job.cache):
+                self.drop(job)
+            elif not self._follow(job):
+                if not job.cache.try_resume():
+                    return
+                self.line.discard(job)
+                self.loading.append(job)
+                self._land(job)
+                if job.status == "prefill":
+                    spare -= self.chunk(job)
+                elif job.status == "decode":
+                    spare -= 1
+
+    def _follow(self, job: Job) -> bool:
+        """Step out of the line until a prefix that is being computed has been published."""
+        if job.has_run or job.times_followed == _MOST_LEADERS:
+            return False
+        computing = self.prefilling + [one for one in self.loading if not one.has_run]
+        block_tokens = self.manager.config.tokens_per_block
+        found = find_leader(job, computing, self.limits.min_shared_tokens, block_tokens)
+        if found is None:
+            return False
+        job.leader, job.shared_tokens = found
+        job.times_followed += 1
+        found[0].followers.append(job)
+        self.line.discard(job)
+        self.following.append(job)
+        return True
+
+    def _dismiss_followers(self, leader: Job, up_to: float = float("inf")) -> None:
+        for job in [one for one in leader.followers if one.shared_tokens <= up_to]:
+            self._take_out(job)
+            self.line.add(job)
+            self.stale = True
+
+    def _land(self, job: Job) -> None:
+        """Let it run, if its pages have arrived."""
+        cache = job.cache
+        if has_ended(cache):
+            self.drop(job)
+            return
+        if cache.state is not State.SUSPENDED and job.fill is not None:
+            self._start_fill(job)
+        if cache.state is State.SUSPENDED or job.filling is not None:
+            if job.status != "loading":
+                self._set_status(job, "loading")
+            return
+        self.loading.remove(job)
+        job.position = cache.committed_tokens
+        self._dismiss_followers(job, job.position)
+        prefill = cache.state is State.PREFILL
+        (self.prefilling if prefill else self.decoding).append(job)
+        self._set_status(job, "prefill" if prefill else "decode")
+
+    def _start_fill(self, job: Job) -> None:
+        fill, cache, job.fill = job.fill, job.cache, None
+
+        async def run() -> None:
+            assert fill is not None
+            await fill(cache)
+
+        def ended(task: asyncio.Task[None]) -> None:
+            job.filling = None
+            if task.cancelled() or task.exception() is not None:
+                error = EngineError("filling its prefilled pages failed; submit it again")
+                error.__cause__ = None if task.cancelled() else task.exception()
+                self.finish(job, "error", error)
+            self.retire()
+            self.wake()
+
+        job.filling = asyncio.create_task(run(), name="kvflow fill")
+        job.filling.add_done_callback(ended)
+
+    # On the device.
+
+    def chunk(self, job: Job) -> int:
+        """The most of its prompt that one step should compute."""
+        end = min(len(job.context), job.position + self.manager.config.max_chunk_tokens)
+        if self._recurrent:  # A state can be shared only where a chunk has ended.
+            stops = [job.cache.snapshot_position or end, *(f.shared_tokens for f in job.followers)]
+            end = min(end, *stops)
+        return end - job.position
+
+    def prefilled(self, job: Job, count: int) -> None:
+        """Note that `count` more tokens of its prompt are committed."""
+        if job.reused_tokens is None:
+            job.reused_tokens = job.position
+        self.counters.recomputed_tokens += max(0, min(count, job.furthest - job.position))
+        job.position += count
+        job.has_run = self.stale = True
+        self._dismiss_followers(job, job.position)
+        if job.position == len(job.context) and job.status == "prefill":
+            self.prefilling.remove(job)
+            self.decoding.append(job)
+            self._set_status(job, "decode")
+
+    # Off the device.
+
+    def _take_out(self, job: Job) -> None:
+        self._dismiss_followers(job)
+        if job is self.victim:
+            self.victim = None
+        elif job.leader is not None:
+            job.leader.followers.remove(job)
+            job.leader = None
+            self.following.remove(job)
+        elif job.status == "decode":
+            # The last row takes its place, so that the others keep their kernel tables.
+            self.decoding[self.decoding.index(job)] = self.decoding[-1]
+            self.decoding.pop()
+        elif job.status == "prefill":
+            self.prefilling.remove(job)
+        elif job in self.loading:
+            self.loading.remove(job)
+        else:
+            self.line.discard(job)
+
+    async def make_room(self) -> bool:
+        """Take one measure against a step that does not fit. False if there is none to take yet.
+
+        The least important request is suspended. If the step still does not fit and it is still
+        on the device, no tier could hold it, and it is dropped.
+        """
+        if self.victim is not None and self.victim.cache.tier == "device":
+            self.drop(self.victim)
+            return True
+        self.settle_victim()
+        residents = self.residents
+        job = max(residents, key=lambda one: one.rank, default=None)
+        if job is None or job in self.loading:
+            return False
+        if not job.has_run or len(residents) == 1:
+            self.drop(job)
+            return True
+        self._take_out(job)
+        self.victim = job
+        await job.cache.suspend()
+        return True
+
+    def settle_victim(self) -> None:
+        """Put it in line if it has left the device. If its room was not needed, it goes on."""
+        job = self.victim
+        if job is None:
+            return
+        if has_ended(job.cache):
+            self.drop(job)
+            return
+        self.victim = None
+        if job.cache.tier == "device":
+            job.cache.try_resume()
+            job.status = "loading"
+            self.loading.append(job)
+        else:
+            self.counters.suspensions += 1
+            self.enqueue(job, "suspended")
+
+    def drop(self, job: Job) -> None:
+        """Give its pages up, and put it in line to compute what the prefix index loses of them."""
+        context = np.concatenate([job.prompt, np.array(job.output, np.int32)])
+        try:
+            cache = self.manager.create(
+                context,
+                max_new_tokens=job.tokens_left,
+                max_decode_tokens=1 + self.manager.config.draft_tokens,
+                request_id=job.cache.request_id,
+                **job.scope,
+            )
+        except RequestTooLargeError as error:  # The device has shrunk.
+            self.finish(job, "error", error)
+            return
+        self._take_out(job)
+        if job.has_run:
+            job.furthest = max(job.furthest, job.cache.committed_tokens)
+            self.counters.drops += 1
+        job.cache.cancel()
+        job.cache, job.context, job.position = cache, context, 0
+        job.has_run, job.fill, job.drafts = False, None, []
+        self.enqueue(job, "suspended" if job.furthest else "waiting")
+
+    def finish(self, job: Job, reason: FinishReason, error: KVFlowError | None = None) -> None:
+        if job.finish_reason is not None:
+            return
+        self._take_out(job)
+        job.finish_reason, job.error = reason, error
+        self.counters.finished += 1
+        if job.filling is not None:
+            job.filling.cancel()
+        if not self._release(job):
+            self.retiring.append(job)
+        job.wake_reader()
+        self._set_status(job, "finished")
+        self.wake()
+
+    def retire(self) -> None:
+        self.retiring = [job for job in self.retiring if not self._release(job)]
+
+    def _release(self, job: Job) -> bool:
+        if job.filling is not None or any(job in rows for rows in self.in_flight):
+            return False
+        if job.finish_reason == "cancelled":
+            job.cache.cancel()
+        else:
+            job.cache.finish(job.error)
+        return True
+
+    def why_waiting(self, job: Job) -> WaitReason | None:
+        if job.status in ("prefill", "decode", "finished"):
+            return None
+        if job.status == "loading":
+            return WaitReason("copies")
+        if job.leader is not None:
+            return WaitReason("prefix", behind=job.leader.cache.request_id)
+        reason, head = job.cache.why_waiting() or WaitReason("step"), self.line.head
+        if head is not None and head is not job:
+            ahead = self.line.ahead_of(job)
+            return attrs.evolve(reason, cause="queue", behind=head.cache.request_id, position=ahead)
+        if self._is_full:
+            return attrs.evolve(reason, cause="batch")
+        short = any(pages > reason.pages_free[name] for name, pages in reason.pages_needed.items())
+        if reason.cause == "copies":  # The manager has not refused it, or has not been asked yet.
+            return attrs.evolve(reason, cause="memory" if short else "step")
+        return reason

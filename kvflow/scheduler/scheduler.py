@@ -1,0 +1,198 @@
+"""The scheduler as its clients and its engine see it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import anyio
+import attrs
+
+from kvflow._native.core import read_tokens
+from kvflow.cache import Tokens
+from kvflow.core.scope import Media
+from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedError
+from kvflow.manager import MAX_PRIORITY, KVCacheManager, Salt
+from kvflow.model import whole_number
+from kvflow.runtime.arguments import checked_count
+from kvflow.scheduler.generation import Generation
+from kvflow.scheduler.job import Fill, Job
+from kvflow.scheduler.roster import Limits, Roster
+from kvflow.scheduler.step import Step
+from kvflow.scheduler.stepper import Stepper
+
+_CLOSED = "the scheduler is closed; open a new one"
+
+
+@attrs.frozen
+class SchedulerStats:
+    """`waiting` and `running` are as of now. The rest count from the scheduler's opening."""
+
+    waiting: int
+    running: int
+    submitted: int
+    finished: int
+    steps: int
+    rows: int
+    tokens: int
+    """Those that steps have computed, drafts included."""
+    suspensions: int
+    """Requests preempted to a lower tier."""
+    drops: int
+    """Requests whose pages were given up or lost."""
+    recomputed_tokens: int
+
+    @property
+    def mean_batch_size(self) -> float:
+        return self.rows / self.steps if self.steps else 0.0
+
+
+class Scheduler:
+    """Continuous batching under the manager's `Config.admission`. Use it in `async with`.
+
+    Clients call `submit`. One engine loop iterates over it, runs each step and reports it.
+    """
+
+    def __init__(
+        self,
+        manager: KVCacheManager,
+        *,
+        max_batch_size: int = 256,
+        max_batch_tokens: int = 8192,
+        max_waiting: int | None = None,
+        ageing_steps: int = 256,
+        min_shared_tokens: int = 64,
+        fixed_tables: bool = False,
+        on_status: Callable[[Generation], object] | None = None,
+    ) -> None:
+        if not isinstance(manager, KVCacheManager):
+            raise InvalidArgumentError("a scheduler takes an open KVCacheManager")
+        tokens = whole_number("max_batch_tokens", max_batch_tokens, 1)
+        # Every running request must be able to have a token in every step.
+        rows = min(whole_number("max_batch_size", max_batch_size, 1), tokens)
+        limits = Limits(rows, tokens, whole_number("min_shared_tokens", min_shared_tokens, 1))
+        waiting = manager.config.max_waiting if max_waiting is None else max_waiting
+        self._max_waiting = whole_number("max_waiting", waiting, 1)
+        self._ageing_steps = whole_number("ageing_steps", ageing_steps, 1)
+        self._manager = manager
+        self._roster = Roster(manager, limits, on_status)
+        batch = manager.batch(max_rows=rows, max_tokens=tokens) if fixed_tables else manager.batch()
+        self._stepper = Stepper(self._roster, batch)
+        self._unwatch: Callable[[], None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._unwatch is not None:
+            raise InvalidStateError("a scheduler opens only once; make a new one")
+        self._unwatch = self._manager.watch(self._roster.wake)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        """Closes it, and takes back the pages of steps that were never reported."""
+        jobs = self._roster.unfinished + self._roster.retiring
+        self.close()
+        self._stepper.abandon()
+        assert self._unwatch is not None
+        self._unwatch()
+        with anyio.move_on_after(self._manager.config.close_timeout):
+            if fills := [job.filling for job in jobs if job.filling is not None]:
+                await asyncio.wait(fills)
+            for job in jobs:
+                await job.cache.release_resources()
+
+    def close(self) -> None:
+        """End every request with an error, refuse new ones and end the engine's loop."""
+        self._stepper.close(InvalidStateError(_CLOSED))
+
+    def submit(
+        self,
+        prompt: Tokens,
+        *,
+        max_new_tokens: int,
+        priority: int = 0,
+        stop_tokens: Iterable[int] = (),
+        payload: Any = None,
+        salt: Salt = None,
+        adapter: str | None = None,
+        media: Iterable[Media] = (),
+        prefilled: str | Fill | None = None,
+        request_id: str | None = None,
+    ) -> Generation:
+        """Put a request in line. Each point of `priority` is worth `ageing_steps` of waiting.
+
+        With `prefilled`, the KV of all but the prompt's last token comes from elsewhere. It is what
+        `hand_off` returned, or an async function that is given the admitted cache to write into.
+        """
+        self._check_open()
+        if self._stepper.closed:
+            raise InvalidStateError(_CLOSED)
+        roster, counters = self._roster, self._roster.counters
+        if len(roster.line) >= self._max_waiting:
+            raise OverloadedError(
+                f"{self._max_waiting:,} requests are waiting already; retry later, "
+                "or raise max_waiting"
+            )
+        context = tokens = read_tokens(prompt)
+        tokens.flags.writeable = False
+        new = checked_count("max_new_tokens", max_new_tokens, 0 if prefilled is None else 1)
+        stops = list(stop_tokens) if isinstance(stop_tokens, Iterable) else stop_tokens
+        stop = frozenset(read_tokens(stops).tolist())
+        rank = counters.steps - _checked_priority(priority) * self._ageing_steps, counters.submitted
+        fill = prefilled if callable(prefilled) else None
+        if prefilled is not None:
+            if not (fill or isinstance(prefilled, str)) or not prefilled or len(tokens) < 2:
+                raise InvalidArgumentError(
+                    "prefilled takes the text from hand_off or an async function, and a prompt "
+                    "that ends with the token that the prefill sampled"
+                )
+            context = tokens[:-1]
+        items = tuple(media) if isinstance(media, Iterable) else media
+        scope: dict[str, Any] = {"salt": salt, "adapter": adapter, "media": items}
+        cache = self._manager.create(
+            context,
+            max_new_tokens=new + len(tokens) - len(context),
+            max_decode_tokens=1 + self._manager.config.draft_tokens,
+            prefilled=prefilled if isinstance(prefilled, str) else fill is not None,
+            request_id=request_id,
+            **scope,
+        )
+        job = Job(cache, tokens, new, stop, rank, scope, context, fill)
+        job.has_run = prefilled is not None
+        job.generation = Generation(roster, job, payload)
+        counters.submitted += 1
+        roster.enqueue(job)
+        return job.generation
+
+    async def next_step(self) -> Step | None:
+        """Wait until there is something to run. None once the scheduler is closed."""
+        self._check_open()
+        return await self._stepper.next_step()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Step:
+        if (step := await self.next_step()) is None:
+            raise StopAsyncIteration
+        return step
+
+    def stats(self) -> SchedulerStats:
+        roster = self._roster
+        counters = roster.counters
+        waiting = len(roster.line) + len(roster.following)
+        running = counters.submitted - counters.finished - waiting
+        return SchedulerStats(waiting, running, **attrs.asdict(counters))
+
+    def _check_open(self) -> None:
+        if self._unwatch is None:
+            raise InvalidStateError("the scheduler is not open; use it in `async with`")
+
+
+def _checked_priority(priority: Any) -> int:
+    whole = hasattr(priority, "__index__") and not isinstance(priority, bool)
+    if not whole or abs(priority) > MAX_PRIORITY:
+        raise InvalidArgumentError(
+            f"priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, "
+            f"not {priority!r}"
+        )
+    return int(priority)

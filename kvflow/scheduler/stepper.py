@@ -1,0 +1,272 @@
+"""Turns plans into reserved steps, and reports into tokens."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+
+import numpy as np
+
+from kvflow._native.core import read_counts, read_tokens
+from kvflow.batch import Batch, Counts
+from kvflow.cache import Tokens
+from kvflow.errors import (
+    EngineError,
+    InvalidArgumentError,
+    InvalidStateError,
+    KVFlowError,
+    OutOfPagesError,
+)
+from kvflow.scheduler.generation import Generation
+from kvflow.scheduler.job import Ints, Job
+from kvflow.scheduler.plan import Plan, Planner
+from kvflow.scheduler.roster import Roster, has_ended
+from kvflow.scheduler.step import Step
+
+
+class Stepper:
+    def __init__(self, roster: Roster, batch: Batch) -> None:
+        self._roster, self._batch = roster, batch
+        self._planner = Planner(roster)
+        self._rows: list[Job] = []  # Those of the batch.
+        self._requests: tuple[Generation, ...] = ()
+        self._running: list[Plan] = []  # At most two, oldest first.
+        self._committed: Plan | None = None
+        self._preparing = False
+        self._abandoned = False
+        self.closed = False
+        self.failure: KVFlowError | None = None
+
+    # Preparing.
+
+    async def next_step(self) -> Step | None:
+        if not self.closed and (self._running or self._preparing):
+            raise InvalidStateError(
+                "the last step is not reported yet; call its report, fail or prepare_next"
+            )
+        await asyncio.sleep(0)  # Clients get their turn even if the engine never waits.
+        roster = self._roster
+        while not self.closed:
+            if (step := await self._prepare(None)) is not None:
+                return step
+            if roster.stale:
+                await asyncio.sleep(0)
+            elif not self.closed:
+                await roster.changed.wait()
+        if self.failure is not None:
+            raise self.failure
+        return None
+
+    async def prepare_after(self, plan: Plan) -> Step | None:
+        if self.closed:
+            return None
+        self._check_oldest(plan)
+        if len(self._running) > 1:
+            raise InvalidStateError("the next step is prepared already; report this one")
+        if self._roster.manager.config.draft_tokens:  # Positions depend on what is accepted.
+            return None
+        await self._commit(plan, plan.tokens, plan.counts)
+        return await self._prepare(plan)
+
+    async def _prepare(self, running: Plan | None) -> Step | None:
+        if self._preparing:
+            raise InvalidStateError("a step is being prepared; use one engine loop")
+        roster = self._roster
+        self._preparing = True
+        try:
+            try:
+                if roster.stale:
+                    roster.admit()
+                plan = await self._reserve(running)
+            finally:
+                self._preparing = False
+                roster.settle_victim()
+        except KVFlowError as error:  # The manager has failed or closed.
+            self.close(error, failed=True)
+            raise
+        if plan is None:
+            return None
+        self._running.append(plan)
+        roster.in_flight.append(plan.rows)
+        counters = roster.counters
+        counters.steps += 1
+        counters.rows += len(plan.rows)
+        counters.tokens += len(plan.tokens)
+        return Step(self, plan, self._batch, self._requests)
+
+    async def _reserve(self, running: Plan | None) -> Plan | None:
+        roster = self._roster
+        while (plan := self._planner.plan(running)) is not None:
+            try:
+                self._seat(plan)
+                await self._batch.reserve(plan.counts)
+            except OutOfPagesError:
+                # Rows of a running step cannot be preempted.
+                if running is not None or not await self._make_room():
+                    return None
+            except KVFlowError:
+                if not any(map(has_ended, self._batch.caches)):
+                    raise
+                lost = [job for job in roster.residents if has_ended(job.cache)]
+                if lost and running is not None:
+                    return None
+                for job in lost:
+                    roster.drop(job)
+            else:
+                return plan
+        return None
+
+    async def _make_room(self) -> bool:
+        try:
+            return await self._roster.make_room()
+        except InvalidStateError:
+            if self._roster.victim is not None:
+                raise
+            return True  # Its client cancelled it while it was being suspended.
+
+    def _seat(self, plan: Plan) -> None:
+        rows = plan.rows
+        # A request that was dropped has a new cache, and begins again with a chunk.
+        if rows != self._rows or plan.chunks:
+            self._batch.set_rows([job.cache for job in rows])
+            self._rows, self._requests = rows, tuple([job.generation for job in rows])
+
+    # Reporting.
+
+    def _check_oldest(self, plan: Plan) -> None:
+        if plan not in self._running:
+            raise InvalidStateError("this step was reported already; await the next one")
+        if plan is not self._running[0] or self._preparing:
+            raise InvalidStateError(
+                "steps are reported in order; report the earlier one, or await prepare_next, first"
+            )
+
+    async def report(
+        self, plan: Plan, sampled: Tokens, accepted: Counts, drafts: Iterable[Tokens] | None
+    ) -> None:
+        if self._abandoned:
+            return
+        self._check_oldest(plan)
+        tokens = read_tokens(sampled)
+        if len(tokens) != len(plan.sampling):
+            raise InvalidArgumentError(
+                f"got {len(tokens)} tokens where {len(plan.sampling)} rows sample; "
+                "give one for each row that step.samples marks"
+            )
+        guesses = None if drafts is None else _checked_drafts(drafts, len(tokens))
+        if plan.drafts or type(accepted) is not int or accepted:
+            await self._accept(plan, _checked_accepted(plan, accepted))
+        else:
+            await self._commit(plan, plan.tokens, plan.counts)
+        self._retire_oldest()
+        self._deliver(plan, tokens)
+        if (limit := self._roster.manager.config.draft_tokens) > 0:
+            for row, job in enumerate(plan.sampling):
+                job.drafts = [] if guesses is None else guesses[row][:limit]
+        if self._running and (carried := self._running[0].carried) is not None:
+            rows = np.flatnonzero(carried >= 0)
+            self._running[0].tokens[rows] = tokens[carried[rows]]
+
+    async def _commit(self, plan: Plan, tokens: Ints, counts: Ints) -> None:
+        if self._committed is plan:
+            return
+        try:
+            await self._batch.commit(tokens, counts)
+        except KVFlowError as error:
+            self.close(error, failed=True)
+            self.abandon()
+            raise
+        self._committed = plan
+        for job, count in plan.chunks:
+            self._roster.prefilled(job, count)
+
+    async def _accept(self, plan: Plan, accepted: list[int]) -> None:
+        """Commit all but the rejected drafts, and hand out the accepted ones."""
+        decoding = len(plan.drafts)
+        counts = plan.counts.copy()
+        counts[:decoding] = np.array(accepted[:decoding], np.int32) + 1
+        ends_kept = np.cumsum(plan.counts) - plan.counts + counts
+        kept = np.arange(len(plan.tokens)) < np.repeat(ends_kept, plan.counts)
+        await self._commit(plan, plan.tokens[kept], counts)
+        for job, count in zip(plan.sampling, accepted, strict=True):
+            for token in job.drafts[:count]:
+                if job.finish_reason is None:
+                    job.output.append(token)
+                    if token in job.stop_tokens:
+                        self._roster.finish(job, "stop")
+
+    def _deliver(self, plan: Plan, sampled: Ints) -> None:
+        roster = self._roster
+        for job, token in zip(plan.sampling, sampled.tolist(), strict=True):
+            if job.finish_reason is not None:
+                continue
+            output = job.output
+            output.append(token)
+            if token in job.stop_tokens:
+                roster.finish(job, "stop")
+            elif len(output) == job.max_new_tokens:
+                roster.finish(job, "length")
+            elif job.reader is not None:
+                job.wake_reader()
+        for job, _ in plan.chunks:
+            if not job.max_new_tokens and job.position == len(job.context):
+                roster.finish(job, "length")
+        self._planner.remember(plan.sampling, sampled)
+
+    def _retire_oldest(self) -> None:
+        roster = self._roster
+        del self._running[0], roster.in_flight[0]
+        if roster.retiring:
+            roster.retire()
+
+    async def fail(self, plan: Plan, cause: BaseException) -> None:
+        if self._abandoned:
+            return
+        self._check_oldest(plan)
+        if not isinstance(cause, BaseException):
+            raise InvalidArgumentError("fail takes the exception that the forward pass raised")
+        roster, published = self._roster, self._committed is plan
+        # Only the type is named: the cause's message could hold a prompt.
+        error = EngineError(f"its forward pass failed with {type(cause).__name__}; submit it again")
+        error.__cause__ = cause
+        # After prepare_next its pages were published, and any request may have matched them.
+        for job in roster.residents if published else plan.rows:
+            roster.finish(job, "error", error)
+        self._retire_oldest()
+        if published and self.failure is None:
+            await roster.manager.clear()
+
+    # Closing.
+
+    def close(self, error: KVFlowError, *, failed: bool = False) -> None:
+        if failed:
+            self.failure = error
+        self.closed = True
+        for job in self._roster.unfinished:
+            self._roster.finish(job, "error" if failed else "cancelled", error)
+        self._roster.wake()
+
+    def abandon(self) -> None:
+        """The engine has stopped, so no report is coming."""
+        self._abandoned = True
+        while self._running:
+            self._retire_oldest()
+
+
+def _checked_accepted(plan: Plan, accepted: Counts) -> list[int]:
+    counts: list[int] = read_counts(accepted, len(plan.sampling)).tolist()
+    offered = plan.drafts + [0] * (len(counts) - len(plan.drafts))
+    for row, (count, most) in enumerate(zip(counts, offered, strict=True)):
+        if count > most:
+            raise InvalidArgumentError(
+                f"sampling row {row} accepted {count} drafts of {most}; see step.draft_counts"
+            )
+    return counts
+
+
+def _checked_drafts(drafts: Iterable[Tokens], rows: int) -> list[list[int]]:
+    if isinstance(drafts, Iterable):
+        guesses = [read_tokens(one).tolist() for one in drafts]
+        if len(guesses) == rows:
+            return guesses
+    raise InvalidArgumentError(f"drafts must hold a list of tokens for each of the {rows} samples")

@@ -1,0 +1,114 @@
+"""A checked engine loop for the scheduler's tests, whose next token depends on all before it."""
+
+import asyncio
+import contextlib
+import zlib
+
+import numpy as np
+
+import kvflow
+from kvflow.testing import FakeEngine
+
+FULL = kvflow.Attention(kv_heads=1, head_dim=4, dtype="float16")
+WINDOW = kvflow.Attention(kv_heads=1, head_dim=4, dtype="float16", window=24, sinks=2)
+STATE = kvflow.Recurrent(state_bytes=512)
+PAGE = 16 * FULL.bytes_per_token
+MODELS = {
+    "full": [FULL],
+    "window": [WINDOW],
+    "recurrent": [STATE],
+    "windowed hybrid": [FULL, WINDOW, WINDOW],
+    "recurrent hybrid": [FULL, STATE],
+    "all kinds": [FULL, WINDOW, STATE],
+}
+POLICIES = ["guaranteed", "max_utilization"]
+
+
+def config(pages, model="full", *, host_pages=0, device="cpu", **options):
+    return kvflow.Config(
+        kvflow.ModelSpec("test", MODELS[model]),
+        device=device,
+        device_size=(pages + 1) * PAGE,
+        host_size=host_pages * PAGE,
+        **options,
+    )
+
+
+def prompt(seed, length):
+    return np.random.default_rng(seed).integers(1000, size=length).tolist()
+
+
+def next_token(tokens):
+    return zlib.crc32(np.asarray(tokens, np.int32).tobytes()) % 1000
+
+
+def expected(tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(tokens) - count :]
+
+
+class Engine:
+    """Checks every byte where there are bytes. Its drafts are right up to a point that varies."""
+
+    def __init__(self, manager, scheduler):
+        self.manager, self.scheduler = manager, scheduler
+        self.fake = None if manager.device == "meta" else FakeEngine(manager)
+        self.sizes = []
+
+    def forward(self, step, previous=None):
+        """The arguments of `step.report`."""
+        tokens, rows, kept, sampled, accepted, drafts = step.tokens.copy(), [], [], [], [], []
+        for row in np.flatnonzero(step.carried >= 0):
+            tokens[row] = previous["sampled"][step.carried[row]]
+        inputs = np.split(tokens, np.cumsum(step.counts)[:-1])
+        self.sizes.append((len(step), len(tokens)))
+        for request, cache, new, samples, guesses in zip(
+            step.requests, step.batch.caches, inputs, step.samples, step.draft_counts, strict=True
+        ):
+            row = [*request.prompt.tolist(), *request.tokens][: cache.committed_tokens]
+            row += new.tolist()
+            end = first = len(row) - guesses
+            while end < len(row) and row[end] == next_token(row[:end]):
+                end += 1
+            rows.append(row)
+            kept.append(end - cache.committed_tokens)
+            if samples:
+                token, *right = expected(row[:end], 1 + self.manager.config.draft_tokens)
+                sampled.append(token)
+                accepted.append(end - first)
+                drafts.append([one + (i == token % 5) for i, one in enumerate(right)])
+        if self.fake:
+            scopes = [request.payload or {} for request in step.requests]
+            self.fake.forward_batch(step.batch, rows, accepted=kept, scopes=scopes)
+        return {"sampled": sampled, "accepted": accepted, "drafts": drafts}
+
+    async def step(self):
+        step = await self.scheduler.next_step()
+        await step.report(**self.forward(step))
+        return step
+
+    async def finish(self, *generations, overlap=False, most_steps=100_000):
+        """Run until these have finished."""
+        step = None
+        while step or not all(one.finish_reason for one in generations):
+            if step is None:
+                step = await self.scheduler.next_step()
+                result = self.forward(step)
+            following = await step.prepare_next() if overlap else None
+            next_result = following and self.forward(following, result)
+            await step.report(**result)
+            step, result = following, next_result
+            assert len(self.sizes) <= most_steps
+
+
+@contextlib.asynccontextmanager
+async def serving(settings, **options):
+    """A scheduler and its engine. Afterwards nothing may be in use."""
+    async with asyncio.timeout(120), kvflow.KVCacheManager(settings) as manager:
+        async with kvflow.Scheduler(manager, **options) as scheduler:
+            yield scheduler, Engine(manager, scheduler)
+        while manager.stats().pages_in_use:  # Copies to a lower tier may still be running.
+            await asyncio.sleep(0.001)
+        manager.audit()
