@@ -176,7 +176,10 @@ int Files::transfer_run(Direction direction, std::span<const Segment> run) {
   const auto attempt = [&](int file) {
     std::vector<iovec> parts;
     for (const Segment& segment : run) parts.push_back({segment.memory, segment.blocks * kBlock});
-    return move_all(file, direction, parts, (1 + run[0].start) * kBlock);
+    const auto move = [&] { return move_all(file, direction, parts, (1 + run[0].start) * kBlock); };
+    if (file == pages_) return move();  // through the page cache, threads add speed
+    const uint64_t bytes = (run.back().start + run.back().blocks - run[0].start) * kBlock;
+    return (direction == Direction::kRead ? reads_ : writes_).pass(bytes, move);
   };
   if (!direct_) return attempt(pages_);
   int error = attempt(direct_pages_);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "disk/format.h"
+#include "disk/turnstile.h"
 
 namespace kvflow::disk {
 
@@ -81,6 +82,8 @@ class Files {
   Descriptor direct_pages_;
   Descriptor index_;
   std::atomic<bool> direct_ = false;
+  Turnstile reads_;
+  Turnstile writes_;
 };
 
 }  // namespace kvflow::disk

@@ -41,7 +41,7 @@ class RemoteStore:
 
     name = "remote"
 
-    def __init__(self, url: str, *, timeout: float = 2.0) -> None:
+    def __init__(self, url: str, *, timeout: float = 1.0) -> None:
         self._url = parse_remote_url(url)
         self._timeout = timeout
         self._keyspace = Keyspace(b"")

@@ -30,7 +30,7 @@ __all__ = ["SOURCES", "StoreCounters", "Stores"]
 SOURCES = {"disk": 2, "remote": 3}
 """What `Stores.load` reports for a page, by the name of the store that it came from."""
 
-_READ_LANES = 4
+_READ_LANES = 6
 _REMEMBERED_TOUCHES = 1024
 _SECONDS_TO_CLEAR_OR_RESIZE = 300.0
 

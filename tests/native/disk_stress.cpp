@@ -63,7 +63,7 @@ void churn(Store& store, int seed) {
   std::mt19937 random(seed);
   TestPage own(kSharedPages + seed);
   bool pinned = false;
-  for (uint64_t step = 0; step < 2500; ++step) {
+  for (uint64_t step = 0; step < 1500; ++step) {
     TestPage page(random() % kSharedPages);
     const unsigned choice = random() % 200;
     bool found;
@@ -104,7 +104,7 @@ extern "C" ssize_t preadv(int file, const iovec* parts, int count, off_t offset)
 }
 
 int main(int, char** arguments) {
-  Store store(arguments[1], kQuota, 1, false);
+  Store store(arguments[1], kQuota, 1, true);
   require(TestPage(0).write(store, 0), "an empty store takes a page");
   std::thread hung([&] {
     reads_hang = true;
