@@ -17,6 +17,7 @@ from kvflow.errors import KVFlowError
 COMMANDS: dict[str, tuple[str, str]] = {
     "graph": ("kvflow.cli.graph", "Draw the life cycle of a request's cache."),
     "plan": ("kvflow.cli.plan", "Show what a model's cache costs, and what fits."),
+    "replay": ("kvflow.cli.replay", "Run a trace, or a built-in workload, through the cache."),
 }
 
 _BAD_INPUT = 2
