@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import ctypes
 import zlib
 
+import attrs
 import numpy as np
 
 import kvflow
-from kvflow.testing import FakeEngine
+from kvflow.testing import ControlledDevice, FakeEngine, checked_manager
 
 FULL = kvflow.Attention(kv_heads=1, head_dim=4, dtype="float16")
 WINDOW = kvflow.Attention(kv_heads=1, head_dim=4, dtype="float16", window=24, sinks=2)
@@ -56,6 +58,24 @@ class Engine:
         self.manager, self.scheduler = manager, scheduler
         self.fake = None if manager.device == "meta" else FakeEngine(manager)
         self.sizes = []
+        self.on_forward = None
+
+    def filler(self, tokens, rng=None):
+        """For `prefilled=`: writes the KV of all but the last token, as a transport would."""
+        known = tokens[:-1]
+
+        async def fill(cache):
+            await asyncio.sleep(rng.random() / 100 if rng else 0)
+            if not self.fake:
+                return
+            settings = attrs.evolve(self.manager.config, device=ControlledDevice())
+            async with kvflow.KVCacheManager(settings) as other, other.request(known) as source:
+                await FakeEngine(other).feed(source, known)
+                ranges = zip(cache.byte_ranges().tolist(), source.byte_ranges(), strict=True)
+                for (destination, size), (address, _) in ranges:
+                    ctypes.memmove(destination, int(address), size)
+
+        return fill
 
     def forward(self, step, previous=None):
         """The arguments of `step.report`."""
@@ -79,6 +99,8 @@ class Engine:
                 sampled.append(token)
                 accepted.append(end - first)
                 drafts.append([one + (i == token % 5) for i, one in enumerate(right)])
+        if self.on_forward:
+            self.on_forward()
         if self.fake:
             scopes = [request.payload or {} for request in step.requests]
             self.fake.forward_batch(step.batch, rows, accepted=kept, scopes=scopes)
@@ -91,12 +113,16 @@ class Engine:
 
     async def finish(self, *generations, overlap=False, most_steps=100_000):
         """Run until these have finished."""
+
+        def done():
+            return all(one.finish_reason for one in generations)
+
         step = None
-        while step or not all(one.finish_reason for one in generations):
+        while step or not done():
             if step is None:
                 step = await self.scheduler.next_step()
                 result = self.forward(step)
-            following = await step.prepare_next() if overlap else None
+            following = await step.prepare_next() if overlap and not done() else None
             next_result = following and self.forward(following, result)
             await step.report(**result)
             step, result = following, next_result
@@ -106,9 +132,8 @@ class Engine:
 @contextlib.asynccontextmanager
 async def serving(settings, **options):
     """A scheduler and its engine. Afterwards nothing may be in use."""
-    async with asyncio.timeout(120), kvflow.KVCacheManager(settings) as manager:
-        async with kvflow.Scheduler(manager, **options) as scheduler:
-            yield scheduler, Engine(manager, scheduler)
-        while manager.stats().pages_in_use:  # Copies to a lower tier may still be running.
-            await asyncio.sleep(0.001)
-        manager.audit()
+    async with (
+        checked_manager(settings) as manager,
+        kvflow.Scheduler(manager, **options) as scheduler,
+    ):
+        yield scheduler, Engine(manager, scheduler)

@@ -22,20 +22,14 @@ class Plan:
     drafts: list[int]
     """For each decoding row, or empty if none has any."""
     carried: Ints | None
-
-    @property
-    def samples(self) -> NDArray[np.bool_]:
-        if len(self.sampling) == len(self.rows):
-            return np.ones(len(self.rows), np.bool_)
-        sampling = set(self.sampling)
-        return np.array([job in sampling for job in self.rows])
+    samples: NDArray[np.bool_]
 
 
 class Planner:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._speculates = bool(roster.manager.config.draft_tokens)
-        self._ones = np.ones(0, np.int32)
+        self._ones, self._all = np.ones(0, np.int32), np.ones(0, np.bool_)
         self._sampled_rows: list[Job] = []
         self._sampled = self._ones
 
@@ -53,8 +47,9 @@ class Planner:
             decoding, tokens, carried = self._carry_over(running)
         if len(self._ones) != len(decoding):
             self._ones = np.ones(len(decoding), np.int32)
-            self._ones.flags.writeable = False
-        plan = Plan(decoding, tokens, self._ones, [], decoding, [], carried)
+            self._all = self._ones.astype(np.bool_)
+            self._ones.flags.writeable = self._all.flags.writeable = False
+        plan = Plan(decoding, tokens, self._ones, [], decoding, [], carried, self._all)
         spare = roster.limits.tokens - len(decoding)
         if self._speculates:
             spare -= _add_drafts(plan, spare // 2 if roster.prefilling else spare)
@@ -74,6 +69,7 @@ class Planner:
 
     def _add_chunks(self, plan: Plan, spare: int) -> None:
         pieces, plan.sampling = [plan.tokens], plan.rows.copy()
+        samples = []
         for job in self._roster.prefilling:
             if not spare:
                 break
@@ -82,8 +78,10 @@ class Planner:
             pieces.append(job.context[job.position : job.position + count])
             plan.rows.append(job)
             plan.chunks.append((job, count))
-            if job.position + count == len(job.context) and job.max_new_tokens:
+            samples.append(job.position + count == len(job.context) and job.max_new_tokens > 0)
+            if samples[-1]:
                 plan.sampling.append(job)
+        plan.samples = np.concatenate([plan.samples, np.array(samples, np.bool_)])
         counts = np.array([count for _, count in plan.chunks], np.int32)
         plan.tokens, plan.counts = np.concatenate(pieces), np.concatenate([plan.counts, counts])
         if plan.carried is not None:
