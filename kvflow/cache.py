@@ -172,15 +172,23 @@ class Cache:
         request.check("resume")
         services = request.services
         if not request.sequence.on_device:
-            if not request.looked_up and (
-                request.loading or not services.tasks.run(request.look_up())
-            ):
+            if not self.look_up():
                 return False
             if services.admission.head is not None or not services.admission.try_admit(request):
                 return False
         if not request.ended:
             request.fire("resume")
         return True
+
+    def look_up(self) -> bool:
+        """Ask the disk and remote tiers for its prefix, once. Returns whether they have answered.
+
+        Resuming does this too. Doing it earlier lets the round trips of several requests overlap.
+        """
+        request = self._request
+        if request.looked_up or request.ended:
+            return True
+        return not request.loading and request.services.tasks.run(request.look_up())
 
     def why_waiting(self) -> WaitReason | None:
         """None once it runs or has ended, and while it could resume at once."""

@@ -62,11 +62,16 @@ def small_cases():
 def run_small(case):
     policy, model, spare_pages, host_pages, drafts, shapes = case
     layers = [
-        kvflow.Attention(kv_heads=1, head_dim=4, dtype="float16", window=4, sinks=1) if layer is WINDOW else layer
+        kvflow.Attention(kv_heads=1, head_dim=4, dtype="float16", window=4, sinks=1)
+        if layer is WINDOW
+        else layer
         for layer in MODELS[model]
     ]
     page = 4 * WINDOW.bytes_per_token
-    layers = [kvflow.Recurrent(state_bytes=page) if type(one) is kvflow.Recurrent else one for one in layers]
+    layers = [
+        kvflow.Recurrent(state_bytes=page) if type(one) is kvflow.Recurrent else one
+        for one in layers
+    ]
     scale = len(layers) * page
     settings = kvflow.Config(
         kvflow.ModelSpec("small", layers),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
@@ -48,6 +49,7 @@ class Tasks:
     def __init__(self, group: TaskGroup, crashed: Callable[[Exception], None]) -> None:
         self._group = group
         self._crashed = crashed
+        self._starters: set[asyncio.Task[None]] = set()
         self.stopped = False
 
     def run(self, work: Work) -> bool:
@@ -59,11 +61,21 @@ class Tasks:
             work.send(None)
         except StopIteration:
             return True
+        self._start(work)
+        return False
+
+    def _start(self, work: Work) -> None:
+        async def start_from_task() -> None:
+            self._start(work)
+
         if self.stopped:
             work.close()
+        elif asyncio.current_task() is None:  # In a callback, anyio cannot find the event loop.
+            starter = asyncio.create_task(start_from_task())
+            self._starters.add(starter)
+            starter.add_done_callback(self._starters.discard)
         else:
             self._group.start_soon(self._finish, work)
-        return False
 
     def stop(self) -> None:
         self.stopped = True

@@ -37,5 +37,9 @@ class Line:
             heapq.heappop(ranks)
         return self._jobs[ranks[0]] if ranks else None
 
+    def near_the_head(self, count: int) -> list[Job]:
+        """Up to `count` from the top of the heap, which is roughly the front of the line."""
+        return [self._jobs[rank] for rank in self._ranks[:count] if rank in self._jobs]
+
     def ahead_of(self, job: Job) -> int:
         return sum(rank < job.rank for rank in self._jobs)

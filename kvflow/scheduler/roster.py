@@ -23,6 +23,7 @@ from kvflow.scheduler.sharing import find_leader
 if TYPE_CHECKING:
     from kvflow.scheduler.generation import Generation
 
+_LOOK_AHEAD = 31  # Otherwise each admission would wait for a round trip of its own.
 _MOST_LEADERS = 3  # A request steps aside for a prefix this often at most, so it cannot starve.
 
 
@@ -113,6 +114,9 @@ class Roster:
         self.stale = False
         for arriving in self.loading.copy():
             self._land(arriving)
+        if self.manager.config.remote_url is not None:
+            for soon in self.line.near_the_head(_LOOK_AHEAD):
+                soon.cache.look_up()
         spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))
         while spare > 0 and not self._is_full and (job := self.line.head) is not None:
             if has_ended(job.cache):
