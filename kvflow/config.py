@@ -13,7 +13,7 @@ from kvflow.errors import ConfigError
 from kvflow.model import ModelSpec, count_field
 from kvflow.sizes import parse_size
 
-EVICTION_POLICIES = ("lru",)
+EVICTION_POLICIES = ("adaptive", "lru")
 ADMISSION_POLICIES = ("guaranteed", "max_utilization")
 
 

@@ -297,6 +297,7 @@ class KVCacheManager:
             async with self._resizing:
                 if tier == "disk" and services.archive:
                     await services.archive.stores.resize(size)
+                    services.books.set_disk_size(size)
                 else:
                     await resize_memory(
                         services, DEVICE if tier == "device" else HOST, size, timeout

@@ -172,6 +172,7 @@ Outcome Books::admit_hit(Sequence& sequence, const Promise& promise, const Hit& 
   for (PageId id : stolen) pages.withdraw(id);
   if (state_node != kNoNode && !recurrent_groups_.empty()) sequence.snapshots.push_back(state_node);
   sequence.shared = hit.path.size() * block_tokens;
+  if (pages.adaptive) pages.adaptive->arrive(sequence);
   sequence.to_load = std::move(to_load);
   sequence.filled = false;
   return outcome;

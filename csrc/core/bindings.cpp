@@ -366,11 +366,23 @@ void bind_transfers(nb::class_<Books>& books) {
                ranges.push_back(
                    {self.page_key(id), self.pages.offset(id, tier), self.pages.bytes(id)});
                depths.push_back(self.pages.tree[self.pages[id].node].depth);
-               times.push_back(self.pages[id].used_at);
+               float lag = self.pages.adaptive ? self.pages.adaptive->disk_lag(id) : 0;
+               times.push_back(double{self.pages[id].used_at} - lag);
              }
              return nb::make_tuple(static_cast<uint32_t>(ticket), tier == kHost,
                                    range_arrays(ranges), to_array<double>(std::move(times)),
                                    to_array<uint64_t>(std::move(depths)));
+           })
+      .def("set_disk_size",
+           [](Books& self, int64_t bytes) {
+             if (self.pages.adaptive) self.pages.adaptive->set_disk_bytes(bytes);
+           })
+      .def("disk_lags",
+           [](Books&, const Sequence& sequence, int blocks) {
+             std::vector<double> lags;
+             for (int block = 0; block < blocks; ++block)
+               lags.push_back(Adaptive::disk_lag(sequence, block));
+             return to_array<double>(std::move(lags));
            })
       .def("queue_all_for_stores", [](Books& self) { self.pages.queue_all_for_stores(); })
       .def("set_shedding", [](Books& self, bool shedding) { self.pages.set_shedding(shedding); });

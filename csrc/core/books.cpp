@@ -91,6 +91,7 @@ void Books::drop_holds(Sequence& sequence) {
 
 void Books::leave_device(Sequence& sequence) {
   ++pages.tick;
+  if (pages.adaptive) pages.adaptive->leave(sequence);
   for (NodeId node : sequence.snapshots | std::views::reverse) {
     for (int group : recurrent_groups_) {
       if (PageId id = pages.tree.page(node, group); id != kNoPage) pages.touch(id);
@@ -140,6 +141,7 @@ void Books::release(Sequence& sequence) {
   // The caller may keep its handle for long after.
   sequence.tokens = std::vector<Token>();
   sequence.keys = std::vector<Key>();
+  sequence.visits = {};
   sequence.stored = std::vector<uint8_t>();
   sequence.holdings = std::vector<Holding>(groups());
   size_t index = sequence.index;

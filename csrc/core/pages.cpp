@@ -17,8 +17,11 @@ Pages::Pages(const Settings& settings)
   pages_.cover(kNoPage);
   pages_[kNoPage] = Page{};
   pages_[kNoPage].slot[kDevice] = 0;
+  if (settings.eviction == "adaptive")
+    adaptive = std::make_unique<Adaptive>(*this, pages_, settings.block_tokens);
   for (Tier tier : {kDevice, kHost}) {
-    orders_[tier] = std::make_unique<LruOrder>(pages_, tier);
+    orders_[tier] =
+        adaptive ? adaptive->make_order(tier) : std::make_unique<LruOrder>(pages_, tier);
     counters[tier].resize(groups.size());
     in_use_[tier].resize(groups.size());
   }

@@ -5,7 +5,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "core/eviction.h"
+#include "core/adaptive.h"
 #include "core/ledger.h"
 #include "core/prefix_tree.h"
 
@@ -132,6 +132,7 @@ class Pages {
 
  public:
   Ledger ledger;
+  std::unique_ptr<Adaptive> adaptive;  // None under LRU.
   float now = 0;
   uint32_t tick = 0;
   uint64_t failures = 0;

@@ -42,6 +42,7 @@ void Books::publish_blocks(Sequence& sequence, int max_blocks) {
         swapped = true;
       } else {
         pages.publish(own, node, sequence.fence);
+        if (pages.adaptive) pages.adaptive->published(sequence, block, own);
       }
     }
   }
@@ -102,6 +103,7 @@ void Books::take_snapshot(Sequence& sequence) {
     }
     Ticket copy = pages.copy(sequence.holdings[group].pages[0], snapshot);
     pages.publish(snapshot, node, copy);
+    if (pages.adaptive) pages.adaptive->snapshot_taken(sequence, snapshot);
     pages.unpin(snapshot);
     wait_for(sequence, copy);
   }

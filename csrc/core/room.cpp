@@ -112,6 +112,7 @@ PageId Pages::allocate(int group, int64_t wanted_bytes, bool promised) {
   PageId id = ids_.take();
   pages_.cover(id);
   pages_[id] = Page{};
+  if (adaptive) adaptive->allocated(id);
   int64_t foreign_bytes = 0;
   bool may_claim = pool.per_slab(group) == 1 || !promised || ledger.may_claim(group);
   Slot slot;

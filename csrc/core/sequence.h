@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/types.h"
+#include "core/visit.h"
 
 namespace kvflow {
 
@@ -62,7 +63,8 @@ struct Sequence {
   std::vector<uint8_t> stored;  // By block, then group: whether a store has that page.
   std::vector<std::pair<int, int>> to_load;  // Group and block of the pages a store must fill.
   std::array<int, 3> reused{};               // Tokens from the device, the host and the stores.
-  int shared = 0;  // How far another prompt is known to run with this one.
+  int shared = 0;                        // How far another prompt is known to run with this one.
+  std::array<Visit, kTiers + 1> visits;  // For adaptive eviction: device, host and disk.
 
   int known() const { return static_cast<int>(tokens.size()); }
 };

@@ -168,6 +168,7 @@ void Books::drop_unneeded(Sequence& sequence) {
     BlockRange stale = pages.groups[group].stale(sequence.committed, block_tokens);
     stale.begin = std::max(stale.begin, holding.stale_end);
     if (stale.begin < stale.end) {
+      if (pages.adaptive) pages.adaptive->window_passed(sequence, group, stale);
       for (int block = stale.begin; block < stale.end; ++block, --holding.count) {
         pages.unpin(std::exchange(holding.pages[block], kNoPage), sequence.fence);
         holding.slots[block] = 0;

@@ -64,6 +64,7 @@ class Archive:
         self._patience: asyncio.TimerHandle | None = None
         self._clears_begun = self._clears_ended = 0
         tiers.on_work.append(self._start_writer)
+        self._books.set_disk_size(config.disk_size)
 
     @property
     def idle(self) -> bool:
@@ -136,7 +137,8 @@ class Archive:
         if len(keys):
             groups = len(self._tiers.layout.groups)
             depths = np.arange(len(keys), dtype=np.uint64) // np.uint64(groups) + np.uint64(1)
-            self.stores.touch(keys, _ranks(self._wall_epoch + self._books.now, depths))
+            lags = self._books.disk_lags(sequence, len(keys) // groups).repeat(groups)
+            self.stores.touch(keys, _ranks(self._wall_epoch + self._books.now - lags, depths))
 
     async def clear(self) -> None:
         """Lookups that overlap this find nothing."""

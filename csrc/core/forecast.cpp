@@ -1,0 +1,222 @@
+#include "core/forecast.h"
+
+#include <bit>
+#include <cmath>
+#include <ranges>
+#include <utility>
+
+namespace kvflow {
+namespace {
+
+// The history has a sighting per block of the tier, within these bounds. A small tier gets more.
+constexpr float kAmpleSightings = 1 << 17, kMaxSightings = 1 << 21;
+constexpr float kTurnoversRemembered = 16;
+constexpr int kMinStrideTokens = 64, kMaxStride = 16;
+constexpr float kMinEpochBlocks = 16;
+// A prefix that this many requests have ended their match in is common ground, not a conversation.
+constexpr int kPopular = 3;
+// On disk, no category outlives LRU's age by more than this factor.
+constexpr float kLongestOnDisk = 3;
+
+enum Origin { kSeenBefore, kNewPrompt, kOutput };
+
+// Rows are the origin and how often the conversation has returned; columns, what the request added.
+uint8_t category(Origin origin, unsigned returns, unsigned added_blocks) {
+  constexpr int kRowsPerOrigin = ReuseModel::kRows / 3;
+  int row = std::min<int>(std::bit_width(returns), kRowsPerOrigin - 2);
+  if (returns >= Sighting::kMaxCount) ++row;
+  int column = std::min<int>(std::bit_width(added_blocks / 2) / 2, ReuseModel::kColumns - 1);
+  return (origin * kRowsPerOrigin + row) * ReuseModel::kColumns + column;
+}
+
+uint8_t saturate(int count) { return std::min(count, Sighting::kMaxCount); }
+
+float sightings_for(float blocks) {
+  return std::min(std::max(blocks, std::min(kTurnoversRemembered * blocks, kAmpleSightings)),
+                  kMaxSightings);
+}
+
+int landmark_at(int distance, int landmarks) {
+  return std::min<int>(std::bit_width(static_cast<unsigned>(std::max(distance, 0))), landmarks - 1);
+}
+
+}  // namespace
+
+Forecast::Forecast(int block_tokens, float blocks, uint32_t first_epoch)
+    : block_tokens_(block_tokens),
+      sized_for_(blocks),
+      history_(sightings_for(blocks)),
+      model_(first_epoch),
+      lru_due_(first_epoch + ReuseModel::kEpochsPerTurnover) {
+  auto sparse = static_cast<unsigned>(kTurnoversRemembered * blocks / sightings_for(blocks));
+  stride_ = std::min<unsigned>(
+      std::bit_ceil(std::max<unsigned>(sparse, kMinStrideTokens / block_tokens)), kMaxStride);
+  resume_rates_.fill(INFINITY);
+}
+
+// Checkpoints lie at the same depths in every request, and closer together near its start.
+int Forecast::next_depth(int depth) const {
+  return depth + std::clamp<int>(std::bit_floor(static_cast<unsigned>(depth)) / 2, 1, stride_);
+}
+
+void Forecast::add_checkpoints(const Sequence& sequence, Visit& visit, int blocks) {
+  auto& checkpoints = visit.checkpoints;
+  int depth = checkpoints.empty() ? 0 : checkpoints.back().depth;
+  uint64_t fingerprint =
+      depth ? checkpoints.back().fingerprint : std::hash<std::string>{}(sequence.scope);
+  for (int next; (next = next_depth(depth)) <= blocks; depth = next) {
+    auto length = static_cast<unsigned>(next - depth);
+    fingerprint = extend_fingerprint(
+        fingerprint,
+        Tokens(sequence.tokens).subspan(depth * block_tokens_, length * block_tokens_));
+    history_.prefetch(fingerprint);
+    checkpoints.push_back({fingerprint, next, static_cast<uint8_t>(std::countr_zero(length)),
+                           visit.output_category, 0, visit.turn});
+  }
+}
+
+// Reports the checkpoints that have returned. Returns the blocks that LRU had lost, or nearly.
+int Forecast::recall(Visit& visit) {
+  int old_blocks = 0, gap = 0;
+  Sighting last{};
+  for (Checkpoint& checkpoint : visit.checkpoints) {
+    Sighting* seen = history_.find(checkpoint.fingerprint);
+    // The history forgets single sightings, so one gap does not end the match.
+    if (!seen && ++gap > 2) break;
+    if (!seen) continue;
+    gap = 0;
+    last = *seen;
+    visit.known = checkpoint.depth;
+    checkpoint.returns = saturate(last.returns + 1);
+    checkpoint.turn = last.turn;
+    if (!last.idle) continue;
+    seen->idle = false;
+    uint32_t age = last.age(model_.now());
+    model_.hit(last.category, age, last.blocks());
+    model_.remove(last.category, age, last.blocks());
+    if (2 * age >= model_.lru_age()) old_blocks += last.blocks();
+    if (!last.returns) passed_[last.landmark] += last.blocks();
+  }
+  model_.end_request();
+  if (last.tag && last.returns < kPopular) {
+    visit.turn = saturate(last.turn + last.returns + 1);
+    resumed_[last.landmark] += visit.known;
+  }
+  return old_blocks;
+}
+
+void Forecast::arrive(const Sequence& sequence, Visit& visit, int cached, Room room,
+                      float seconds) {
+  const int blocks = std::min(sequence.prompt_length, sequence.known()) / block_tokens_;
+  visit.checkpoints.reserve(blocks / stride_ + 2 * std::bit_width(unsigned{kMaxStride}));
+  add_checkpoints(sequence, visit, blocks);
+  int old_blocks = recall(visit);
+  const int known = std::min(std::max(visit.known, cached), blocks), added = blocks - known;
+  const uint8_t fresh = category(kNewPrompt, visit.turn, added);
+  visit.output_category = category(kOutput, visit.turn, added);
+  const Checkpoint* next = nullptr;
+  for (Checkpoint& checkpoint : visit.checkpoints | std::views::reverse) {
+    if (checkpoint.depth > visit.known) {
+      checkpoint.category = fresh;
+      checkpoint.turn = visit.turn;
+      continue;
+    }
+    if (!checkpoint.returns) {
+      checkpoint.returns = next->returns;
+      checkpoint.turn = next->turn;
+    }
+    checkpoint.category = category(kSeenBefore, checkpoint.turn + checkpoint.returns - 1, added);
+    next = &checkpoint;
+  }
+  visit.counted = blocks;
+  advance(std::max(old_blocks + added, blocks - cached), room, seconds);
+  divide(visit, known, fresh, blocks);
+}
+
+void Forecast::divide(Visit& visit, int known, int new_category, int prompt_blocks) const {
+  auto& stretches = visit.stretches;
+  stretches.reserve(4);
+  // From the tail up, since a block is worth keeping for as long as any below it.
+  auto prepend = [&](int end, int category) {
+    float keep = model_.trusted() ? model_.keep(category) : kAsLru;
+    if (!stretches.empty() && keep <= stretches.back().keep) return;
+    float lead = model_.trusted() ? kLongestOnDisk * model_.lru_age() - keep : 0;
+    stretches.push_back({end, keep, std::max(lead, 0.f) * epoch_seconds_});
+  };
+  prepend(INT32_MAX, visit.output_category);
+  if (known < prompt_blocks) prepend(prompt_blocks, new_category);
+  for (const Checkpoint& checkpoint : visit.checkpoints | std::views::reverse) {
+    if (checkpoint.depth <= visit.known)
+      prepend(checkpoint.depth == visit.known ? known : checkpoint.depth, checkpoint.category);
+  }
+  std::ranges::reverse(stretches);
+}
+
+void Forecast::remember(const Checkpoint& checkpoint, int landmark) {
+  const uint32_t now = model_.now(), tag = History::tag(checkpoint.fingerprint);
+  Sighting& place = history_.place(checkpoint.fingerprint, now);
+  const Sighting old = place;
+  if (old.idle) model_.remove(old.category, old.age(now), old.blocks());
+  uint8_t returns = std::max<uint8_t>(checkpoint.returns, old.tag == tag ? old.returns : 0);
+  place = {tag,
+           now & Sighting::kEpochMask,
+           checkpoint.category,
+           returns,
+           checkpoint.turn,
+           checkpoint.log_blocks,
+           static_cast<uint8_t>(landmark),
+           true};
+  model_.add(checkpoint.category, 1 << checkpoint.log_blocks);
+}
+
+void Forecast::leave(const Sequence& sequence, Visit& visit, Room room, float seconds) {
+  const int blocks = std::min(sequence.committed, sequence.known()) / block_tokens_;
+  add_checkpoints(sequence, visit, blocks);
+  if (blocks > visit.counted) advance(blocks - std::exchange(visit.counted, blocks), room, seconds);
+  const int prompt_blocks = sequence.prompt_length / block_tokens_;
+  for (const Checkpoint& checkpoint : visit.checkpoints) {
+    if (checkpoint.depth > blocks) break;
+    remember(checkpoint, checkpoint.depth == visit.known
+                             ? kFork
+                             : landmark_at(prompt_blocks - checkpoint.depth, kFork));
+  }
+}
+
+void Forecast::advance(int blocks, Room room, float seconds) {
+  constexpr float kEpochs = ReuseModel::kEpochsPerTurnover;
+  progress_ += std::min(blocks / std::max(room.total / kEpochs, kMinEpochBlocks), kEpochs);
+  for (; progress_ >= 1; --progress_) {
+    in_use_ += (room.in_use - in_use_) / kEpochs;
+    model_.next_epoch(std::max(room.total - in_use_, room.total / kEpochs));
+    lru_due_ = std::max(lru_due_, model_.now() + static_cast<uint32_t>(model_.lru_age()));
+    float elapsed = seconds - std::exchange(epoch_began_, seconds);
+    // A quiet night is one long epoch, which says nothing about the next.
+    if (model_.now() > kEpochs && epoch_seconds_ > 0)
+      elapsed = std::min(elapsed, kEpochs * epoch_seconds_);
+    epoch_seconds_ += (elapsed - epoch_seconds_) / std::min<float>(model_.now(), 4 * kEpochs);
+
+    // Until a landmark has been passed often, its window pages count as fully useful.
+    const float doubt = room.total / kEpochs;
+    float rate = 0;
+    for (int landmark = kFork - 1; landmark >= 0; --landmark) {
+      if (passed_[landmark] >= 1)
+        rate = std::max(rate, (resumed_[landmark] + doubt) / (passed_[landmark] + doubt));
+      resume_rates_[landmark] = rate ? rate : INFINITY;
+      passed_[landmark] -= passed_[landmark] / (kTurnoversRemembered * kEpochs);
+      resumed_[landmark] -= resumed_[landmark] / (kTurnoversRemembered * kEpochs);
+    }
+  }
+}
+
+uint32_t Forecast::due(const Stretch& stretch, int discount) const {
+  float share = model_.share(discount);
+  if (stretch.keep != kAsLru && model_.trusted())
+    return model_.now() + static_cast<uint32_t>(stretch.keep * share);
+  return lru_due_ - static_cast<uint32_t>(model_.lru_age() * (1 - share));
+}
+
+float Forecast::resume_rate(int distance) const {
+  return resume_rates_[landmark_at(distance, kFork)];
+}
+
+}  // namespace kvflow
