@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tiny_models import tiny_settings
 
 from kvflow.hf.families import FAMILIES, WRAPPERS
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, hf_state_parts
@@ -11,54 +12,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 TOKENS = 9
-TINY = {
-    "vocab_size": 32,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "hidden_size": 32,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-}
-SMALLER = {
-    "intermediate_size": 16,
-    "ffn_dim": 16,
-    "moe_intermediate_size": 8,
-    "shared_intermediate_size": 8,
-    "shared_expert_intermediate_size": 8,
-    "moe_shared_expert_intermediate_size": 8,
-    "num_experts": 4,
-    "num_local_experts": 4,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "n_group": 1,
-    "topk_group": 1,
-    "chunk_size": 8,
-    "mamba_chunk_size": 8,
-    "mamba_n_heads": 8,
-}
-QWEN_WINDOW = {"use_sliding_window": True, "max_window_layers": 3}
-DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_num_key_heads": 2}
-CHANGES = {
-    "bamba": {"attn_layer_indices": [1, 4], "mamba_n_groups": 2},
-    "deepseek_v2": {"num_key_value_heads": 4, "q_lora_rank": 8},
-    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 8},
-    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 3},
-    "mamba2": {"num_heads": 8, "head_dim": 8},
-    "ministral": {"head_dim": 16},
-    "nemotron_h": {"hybrid_override_pattern": "M-*EM*", "mamba_num_heads": 8},
-    "qwen2": QWEN_WINDOW,
-    "qwen2_moe": QWEN_WINDOW,
-    "qwen3": QWEN_WINDOW,
-    "qwen3_moe": {"use_sliding_window": True},
-    "qwen3_5_moe_text": DELTA,
-    "qwen3_5_text": DELTA,
-    "qwen3_next": {**DELTA, "full_attention_interval": 3},
-    "smollm3": {"use_sliding_window": True},
-}
-CASES = [(family, CHANGES.get(family, {})) for family in FAMILIES] + [
+CASES = [(family, {}) for family in FAMILIES] + [
     ("falcon", {"multi_query": False}),
     ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     ("gpt_bigcode", {"multi_query": False}),
@@ -72,13 +26,7 @@ def bytes_of(*tensors):
 
 @pytest.mark.parametrize(("family", "changes"), CASES, ids=[family for family, _ in CASES])
 def test_spec_matches_the_cache_that_transformers_builds(family, changes):
-    defaults = transformers.AutoConfig.for_model(family)
-    written = TINY | {key: size for key, size in SMALLER.items() if hasattr(defaults, key)}
-    if "mamba" in family:
-        written.pop("intermediate_size", None)
-    if FAMILIES[family].windowed:
-        written["sliding_window"] = 5
-    written |= changes
+    written = tiny_settings(family, **changes)
     config = transformers.AutoConfig.for_model(family, **written)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     with torch.no_grad():

@@ -89,11 +89,12 @@ class Services:
 
     def advance(self) -> None:
         """Something has ended or been given back: let everyone who waits look again."""
+        # First, so that an engine's thread can let go of pages before they are used again.
+        for watcher in self.watchers:
+            watcher()
         self.tiers.flush()
         self.admission.pump()
         self.tiers.changed.notify()
-        for watcher in self.watchers:
-            watcher()
 
     async def get_room(self, attempt: Callable[[], Outcome], what: str) -> None:
         """Repeat `attempt` until it is done. It waits for copies, never for another request."""
