@@ -7,6 +7,8 @@ from kvflow.hf.families import FAMILIES
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+torch.set_num_threads(1)  # More only wait for each other, at these sizes.
+
 WINDOW = 5
 TINY = {
     "vocab_size": 32,

@@ -50,14 +50,6 @@ def model(request):
     return model_of(request.param)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def text(length, seed=0):
     return random.Random(seed).choices(range(3, 32), k=length)
 
@@ -170,55 +162,63 @@ async def test_a_new_manager_resumes_from_disk(model, tmp_path):
 
 async def test_forks_go_their_own_ways(model):
     prompt = text(18)
-    async with serving(model) as (paged, manager):
-        async with manager.request(prompt, max_new_tokens=12) as parent:
-            await paged.extend(parent, prompt)
-            caches = [parent, await parent.fork(), await parent.fork()]
-            await paged.flood()
-            answers = await asyncio.gather(
-                *(paged.answer(cache, [*prompt, 5 + n], 8) for n, cache in enumerate(caches))
-            )
-            assert len(set(map(tuple, answers))) > 1
-            for cache in caches:
-                await cache.release_resources()
+    async with (
+        serving(model) as (paged, manager),
+        manager.request(prompt, max_new_tokens=12) as parent,
+    ):
+        await paged.extend(parent, prompt)
+        caches = [parent, await parent.fork(), await parent.fork()]
+        await paged.flood()
+        answers = await asyncio.gather(
+            *(paged.answer(cache, [*prompt, 5 + n], 8) for n, cache in enumerate(caches))
+        )
+        assert len(set(map(tuple, answers))) > 1
+        for cache in caches:
+            await cache.release_resources()
 
 
 async def test_suspension_and_offload_at_every_step(model):
     prompt = text(18)
-    async with serving(model) as (paged, manager):
-        async with manager.request(prompt, max_new_tokens=8) as cache:
+    async with (
+        serving(model) as (paged, manager),
+        manager.request(prompt, max_new_tokens=8) as cache,
+    ):
 
-            async def go_down_and_come_back():
-                await cache.suspend()
-                await paged.flood()
-                assert cache.tier == "host"
-                await cache.resume()
+        async def go_down_and_come_back():
+            await cache.suspend()
+            await paged.flood()
+            assert cache.tier == "host"
+            await cache.resume()
 
-            await paged.extend(cache, prompt[:6])
-            await go_down_and_come_back()
-            await paged.answer(cache, prompt, 8, go_down_and_come_back)
+        await paged.extend(cache, prompt[:6])
+        await go_down_and_come_back()
+        await paged.answer(cache, prompt, 8, go_down_and_come_back)
 
 
 async def test_a_window_keeps_only_its_own_pages():
     prompt = text(60)
-    async with serving(model_of("gemma3_text")) as (paged, manager):
-        async with manager.request(prompt, max_new_tokens=4) as cache:
-            await paged.answer(cache, prompt, 4, paged.flood)
-            assert 0 < (cache.page_table(0) != 0).sum() <= WINDOW // BLOCK + 2
-            assert cache.page_table(1).all()
+    async with (
+        serving(model_of("gemma3_text")) as (paged, manager),
+        manager.request(prompt, max_new_tokens=4) as cache,
+    ):
+        await paged.answer(cache, prompt, 4, paged.flood)
+        assert 0 < (cache.page_table(0) != 0).sum() <= WINDOW // BLOCK + 2
+        assert cache.page_table(1).all()
 
 
 async def test_the_checks_notice_two_pages_swapped(model):
     prompt = text(17)
-    async with serving(model) as (paged, manager):
-        async with manager.request(prompt, max_new_tokens=4) as cache:
-            await paged.extend(cache, prompt[:-1])
-            async with manager.request(text(16, 1)) as other:
-                await paged.extend(other, text(16, 1))
-                pool = torch.from_dlpack(manager.pool(0))
-                pool[cache.page_table(0)[-1]] = pool[other.page_table(0)[-1]]
-            with pytest.raises(AssertionError):
-                await paged.answer(cache, prompt, 4)
+    async with (
+        serving(model) as (paged, manager),
+        manager.request(prompt, max_new_tokens=4) as cache,
+    ):
+        await paged.extend(cache, prompt[:-1])
+        async with manager.request(text(16, 1)) as other:
+            await paged.extend(other, text(16, 1))
+            pool = torch.from_dlpack(manager.pool(0))
+            pool[cache.page_table(0)[-1]] = pool[other.page_table(0)[-1]]
+        with pytest.raises(AssertionError):
+            await paged.answer(cache, prompt, 4)
 
 
 async def step_rows_of_many_lengths(model):
@@ -383,18 +383,20 @@ async def test_suspending_a_row_during_its_pass_is_an_error(model):
 
 async def test_bad_tokens_are_refused_and_change_nothing(model):
     prompt = text(5)
-    async with serving(model) as (paged, manager):
-        async with manager.request(prompt, max_new_tokens=3) as cache:
-            batch = manager.batch([cache])
-            with pytest.raises(kvflow.InvalidArgumentError, match="no token to run"):
-                await paged.forward(batch, [])
-            await batch.reserve(4)
-            for tokens, cause in [(prompt, "reserved 4"), ([1, 2, 3, 97], "vocabulary of 97")]:
-                with pytest.raises(kvflow.InvalidArgumentError, match=cause):
-                    await paged.forward(batch, tokens)
-            with pytest.raises(kvflow.InvalidArgumentError, match="no tokens"):
-                await paged.extend(cache, [])
-            await paged.answer(cache, prompt, 3)
+    async with (
+        serving(model) as (paged, manager),
+        manager.request(prompt, max_new_tokens=3) as cache,
+    ):
+        batch = manager.batch([cache])
+        with pytest.raises(kvflow.InvalidArgumentError, match="no token to run"):
+            await paged.forward(batch, [])
+        await batch.reserve(4)
+        for tokens, cause in [(prompt, "reserved 4"), ([1, 2, 3, 97], "vocabulary of 97")]:
+            with pytest.raises(kvflow.InvalidArgumentError, match=cause):
+                await paged.forward(batch, tokens)
+        with pytest.raises(kvflow.InvalidArgumentError, match="no tokens"):
+            await paged.extend(cache, [])
+        await paged.answer(cache, prompt, 3)
 
 
 @pytest.mark.parametrize(

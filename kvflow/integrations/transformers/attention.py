@@ -107,7 +107,7 @@ def _attend_unfused(
 ) -> Tensor:
     """For what torch's kernel lacks: capped scores, and a learnt logit that takes some weight."""
     by_kv_head = (keys.shape[1], -1)
-    scores = (query.unflatten(1, by_kv_head) @ keys[:, :, None].mT).flatten(1, 2).float()
+    scores = (torch.unflatten(query, 1, by_kv_head) @ keys[:, :, None].mT).flatten(1, 2).float()
     scores *= query.shape[-1] ** -0.5 if scaling is None else scaling
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -116,4 +116,4 @@ def _attend_unfused(
     if sink_logits is not None:
         total = torch.logaddexp(total, sink_logits.float()[:, None, None])
     weights = (scores - total).exp().to(values.dtype)
-    return (weights.unflatten(1, by_kv_head) @ values[:, :, None]).flatten(1, 2)
+    return (torch.unflatten(weights, 1, by_kv_head) @ values[:, :, None]).flatten(1, 2)

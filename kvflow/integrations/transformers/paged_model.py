@@ -50,7 +50,7 @@ class PagedModel:
         }
         self._vocabulary = model.config.get_text_config().vocab_size
         weights = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-        self._model = copy.deepcopy(model, weights).eval()
+        self._model = copy.deepcopy(model, weights).train(False)
         self._model.set_attn_implementation(ATTENTION_NAME)
         self._thread = ThreadPoolExecutor(1, "kvflow-model")
         # One token on the null page shows now whether every layer goes through our hooks.

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, Recurrent, StatePart
@@ -23,14 +24,14 @@ class Pools:
         order = (0, 2, 1, 3, 4) if manager.config.layout == "NHD" else (0, 3, 1, 2, 4)
         for number, layer in enumerate(manager.config.model.layers):
             if isinstance(layer, Attention):
-                self.kv[number] = torch.from_dlpack(manager.pool(number)).permute(order)
+                self.kv[number] = from_dlpack(manager.pool(number)).permute(order)
             elif isinstance(layer, Recurrent):
                 parts = states[number]
-                pieces = torch.from_dlpack(manager.pool(number)).split(
-                    [part.nbytes for part in parts], dim=1
+                pieces = torch.split(
+                    from_dlpack(manager.pool(number)), [part.nbytes for part in parts], 1
                 )
                 self.states[number] = [
-                    piece.view(getattr(torch, part.dtype)).unflatten(1, part.shape)
+                    piece.view(getattr(torch, part.dtype)).view(-1, *part.shape)
                     for piece, part in zip(pieces, parts, strict=True)
                 ]
 
