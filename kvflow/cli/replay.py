@@ -11,9 +11,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from kvflow.cli import replay_workload
-from kvflow.cli.replay_run import CostModel, Options, replay
+import attrs
+
+from kvflow.cli import replay_workload, report
+from kvflow.cli.replay_run import CostModel, Observer, Options, Result, replay
 from kvflow.cli.replay_summary import ProgressBar, figures, print_summary
+from kvflow.cli.report_sweep import Point, print_sweep, sweep_configs
 from kvflow.cli.traces import read_trace
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
 from kvflow.model import MAX_TOKENS, ModelSpec
@@ -86,6 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--token-ms", defaults.cost.token_ms, "and of each token in it"),
     ):
         add(flag, type=_milliseconds, default=cost, metavar="MS", help=f"{meaning} ({cost:g})")
+    report.add_arguments(parser)
 
 
 def config_from(args: argparse.Namespace) -> Config:
@@ -123,13 +127,26 @@ def workload_from(args: argparse.Namespace) -> Iterable[replay_workload.Request]
 
 
 def run(args: argparse.Namespace) -> int:
-    config, options, progress = config_from(args), options_from(args), ProgressBar(args.limit)
-    with progress.display:
-        result = asyncio.run(replay(config, workload_from(args), options, [progress]))
+    config, options = config_from(args), options_from(args)
+    pages = [] if args.report is None else [report.Report(args)]
+    sweep = sweep_configs(args, config)
+
+    def play(config: Config, *observers: Observer) -> Result:
+        progress = ProgressBar(args.limit)
+        with progress.display:
+            return asyncio.run(replay(config, workload_from(args), options, [progress, *observers]))
+
+    result = play(config, *pages)
+    points = [Point.of(one, result if one == config else play(one)) for one in sweep]
     if args.json:
-        print(json.dumps(figures(result, options), indent=2))
+        swept = {"sweep": [attrs.asdict(point) for point in points]} if points else {}
+        print(json.dumps(figures(result, options) | swept, indent=2))
     else:
         print_summary(result, config, options)
+        if points:
+            print_sweep(points)
+    for page in pages:
+        page.write(config, options, result, points)
     if result.refused:
         print(
             f"kvflow: {result.refused:,} requests were refused as longer than "
