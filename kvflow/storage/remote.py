@@ -33,7 +33,7 @@ _NO_NODE = -1
 
 
 class RemoteStore:
-    """A `Store` whose server decides what to evict, so ranks and pins mean nothing to it.
+    """A `Store` whose server decides what to evict. Ranks mean nothing, and pinned pages expire.
 
     A server that is silent for `timeout` seconds is left alone until it answers again. Keep that
     below the deadline of `Stores`, so that the rest of a cluster still answers in time.
@@ -86,7 +86,7 @@ class RemoteStore:
         def job(rows: _Rows, pipeline: Pipeline) -> list[Outcome]:
             if clears != self._clears:
                 return [Outcome.ABSENT] * len(rows)
-            return self._keyspace.write(pipeline, pages[rows])
+            return self._keyspace.write(pipeline, pages[rows], pinned=pinned)
 
         ended = asyncio.get_running_loop().create_future()
         self._writes.add(ended)

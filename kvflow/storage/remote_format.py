@@ -25,6 +25,7 @@ _HEAD = struct.Struct("<IQ")  # checksum, page size
 _HEAD_BYTES = (1 << 16) - 64
 _PART_BYTES = (1 << 22) - 64
 _LARGEST_PAGE = 1 << 34
+_PINNED_SECONDS = 3600  # A hand-off's pages are of no use to anyone else if they are never claimed.
 
 
 class Outcome(enum.IntEnum):
@@ -103,8 +104,11 @@ class Keyspace:
         _drain(pipeline.send(damaged))
         return outcomes
 
-    def write(self, pipeline: Pipeline, pages: Pages) -> list[Outcome]:
-        replies = pipeline.send(command for row in _rows(pages) for command in self._setters(*row))
+    def write(self, pipeline: Pipeline, pages: Pages, *, pinned: bool) -> list[Outcome]:
+        expiry = ("EX", _PINNED_SECONDS) if pinned else ()
+        replies = pipeline.send(
+            command + expiry for row in _rows(pages) for command in self._setters(*row)
+        )
         outcomes = []
         partial = []
         for key, _, size in _rows(pages):
