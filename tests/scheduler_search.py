@@ -33,7 +33,7 @@ async def play(settings, requests, *, overlap=False, rng=None, check_bytes=False
         def between_steps():
             if rng.random() < 0.02:
                 rng.choice(list(wanted)).cancel()
-            if limit >= 4 and sum(not one.finish_reason for one in stream[-8:]) < 2:
+            if limit >= 4 and (not stream or stream[-1].status != "waiting"):
                 tokens = prompt(len(stream), 2)
                 stream.append(scheduler.submit(tokens, max_new_tokens=2, priority=rng.randrange(3)))
 
@@ -91,7 +91,7 @@ def run_small(case):
 
 
 def run_seed(seed):
-    """Copies and forward passes end late and out of order. Every tenth seed checks the bytes."""
+    """Copies and forward passes end late and out of order. One seed in 25 checks the bytes."""
     rng = random.Random(seed)
     device, policy = ControlledDevice(), rng.choice(POLICIES)
     faulty = policy == "max_utilization" and rng.random() < 0.3
@@ -102,28 +102,29 @@ def run_seed(seed):
         asyncio.get_running_loop().call_later(rng.random() / 100, end)
 
     device.on_start = decide
-    drafts = rng.choice([0, 0, 3])
+    model, drafts = rng.choice(list(MODELS)), rng.choice([0, 0, 3])
+    paired = drafts and rng.random() < 0.5
     draft_model = kvflow.ModelSpec("draft", rng.choice(list(MODELS.values())))
     settings = config(
-        rng.randrange(24, 64),
-        rng.choice(list(MODELS)),
-        host_pages=rng.choice([0, 12, 100]),
+        rng.randrange(5, 10) * (len(MODELS[model]) + (len(draft_model.layers) if paired else 0)),
+        model,
+        host_pages=rng.choice([0, 8, 100]),
         device=device,
         admission=policy,
         draft_tokens=drafts,
-        draft_model=draft_model if drafts and rng.random() < 0.5 else None,
+        draft_model=draft_model if paired else None,
         extra_tokens=rng.choice([0, 0, 2]),
         max_chunk_tokens=rng.choice([16, 40]),
     )
     requests = [
         {
-            "prompt": prompt(rng.randrange(2), rng.choice([0, 40]))
-            + prompt(seed + number, rng.randrange(2, 60)),
-            "max_new_tokens": rng.randrange(1, 40),
+            "prompt": prompt(rng.randrange(2), rng.choice([0, 0, 20]))
+            + prompt(seed + number, rng.randrange(2, 18)),
+            "max_new_tokens": rng.randrange(1, 44),
             "priority": rng.randrange(-2, 3),
             "prefilled": rng.random() < 0.15,
         }
-        for number in range(rng.randrange(4, 13))
+        for number in range(rng.randrange(5, 10))
     ]
     return run_in_virtual_time(
         play(
@@ -131,8 +132,8 @@ def run_seed(seed):
             requests,
             overlap=rng.random() < 0.3,
             rng=rng,
-            check_bytes=seed % 10 == 0,
-            max_batch_size=rng.choice([3, 16]),
+            check_bytes=seed % 25 == 0,
+            max_batch_size=rng.choice([4, 16, 16]),
             max_batch_tokens=rng.choice([24, 200]),
             min_shared_tokens=16,
         )

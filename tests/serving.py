@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import ctypes
-import zlib
+import itertools
+import random
 
 import attrs
-import numpy as np
 
 import kvflow
 from kvflow.testing import ControlledDevice, FakeEngine, checked_manager
@@ -37,11 +37,11 @@ def config(pages, model="full", *, host_pages=0, device="cpu", **options):
 
 
 def prompt(seed, length):
-    return np.random.default_rng(seed).integers(1000, size=length).tolist()
+    return random.Random(seed).choices(range(1000), k=length)
 
 
 def next_token(tokens):
-    return zlib.crc32(np.asarray(tokens, np.int32).tobytes()) % 1000
+    return hash(tuple(tokens)) % 1000
 
 
 def expected(tokens, count):
@@ -79,16 +79,18 @@ class Engine:
 
     def forward(self, step, previous=None):
         """The arguments of `step.report`."""
-        tokens, rows, kept, sampled, accepted, drafts = step.tokens.copy(), [], [], [], [], []
-        for row in np.flatnonzero(step.carried >= 0):
-            tokens[row] = previous["sampled"][step.carried[row]]
-        inputs = np.split(tokens, np.cumsum(step.counts)[:-1])
+        tokens, rows, kept, sampled, accepted, drafts = step.tokens.tolist(), [], [], [], [], []
+        for row, index in enumerate(step.carried.tolist() if previous else ()):
+            if index >= 0:
+                tokens[row] = previous["sampled"][index]
         self.sizes.append((len(step), len(tokens)))
-        for request, cache, new, samples, guesses in zip(
-            step.requests, step.batch.caches, inputs, step.samples, step.draft_counts, strict=True
+        inputs = iter(tokens)
+        columns = step.counts.tolist(), step.samples.tolist(), step.draft_counts.tolist()
+        for request, cache, count, samples, guesses in zip(
+            step.requests, step.batch.caches, *columns, strict=True
         ):
-            row = [*request.prompt.tolist(), *request.tokens][: cache.committed_tokens]
-            row += new.tolist()
+            row = (request.prompt.tolist() + request.tokens)[: cache.committed_tokens]
+            row += itertools.islice(inputs, count)
             end = first = len(row) - guesses
             while end < len(row) and row[end] == next_token(row[:end]):
                 end += 1
@@ -104,6 +106,8 @@ class Engine:
         if self.fake:
             scopes = [request.payload or {} for request in step.requests]
             self.fake.forward_batch(step.batch, rows, accepted=kept, scopes=scopes)
+        if not self.manager.config.draft_tokens:
+            return {"sampled": sampled}
         return {"sampled": sampled, "accepted": accepted, "drafts": drafts}
 
     async def step(self):

@@ -149,9 +149,9 @@ def run(args: argparse.Namespace) -> int:
         page.write(config, options, result, points)
     if result.refused:
         print(
-            f"kvflow: {result.refused:,} requests were refused as longer than "
-            f"{result.max_sequence_length:,} tokens; that is the model's limit, or raise "
-            "--device-size",
+            f"kvflow: {result.refused:,} of {result.requests:,} requests were refused as longer "
+            f"than {result.max_sequence_length:,} tokens; unless that is the model's own limit, "
+            "raise --device-size",
             file=sys.stderr,
         )
     return int(result.cache.pages_in_use > 0 or result.finished + result.refused < result.requests)

@@ -310,6 +310,7 @@ class Roster:
             self.retiring.append(job)
         job.wake_reader()
         self._set_status(job, "finished")
+        del job.generation  # The cycle would keep its prompt until a full garbage collection.
         self.wake()
 
     def retire(self) -> None:

@@ -157,11 +157,12 @@ class Scheduler:
             **scope,
         )
         job = Job(cache, tokens, new, stop, rank, scope, context, fill)
-        job.has_run = prefilled is not None
-        job.generation = Generation(roster, job, payload)
+        if prefilled is not None:
+            job.has_run, job.reused_tokens = True, 0
+        generation = job.generation = Generation(roster, job, payload)
         counters.submitted += 1
         roster.enqueue(job)
-        return job.generation
+        return generation
 
     async def next_step(self) -> Step | None:
         """Wait until there is something to run. None once the scheduler is closed."""
