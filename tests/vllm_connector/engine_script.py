@@ -29,7 +29,7 @@ def make_model(folder):
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256,
-        hidden_size=128,
+        hidden_size=256,
         intermediate_size=128,
         num_hidden_layers=2,
         num_attention_heads=4,

@@ -118,12 +118,12 @@ class Planner:
                 continue
             tally.ranks_left -= 1
             tally.blocks = min(tally.blocks, answer.blocks)
-            if not tally.ranks_left and self._saves.pop(answer.number, None):
+            if not tally.ranks_left and answer.number in self._saves:
                 self._let_go(tally.job)
 
     def clear(self) -> None:
         for save in self._plan.saves:
-            self._let_go(self._saves.pop(save.number).job)
+            self._let_go(save)
         self._plan = Plan(clear=True, loads=self._plan.loads)
         for tracked in self._requests.values():
             self._drop_lookup(tracked)
@@ -152,4 +152,5 @@ class Planner:
         self._plan.saves.append(job)
 
     def _let_go(self, save: Job) -> None:
+        del self._saves[save.number]
         self._pool.free_blocks([self._pool.blocks[one] for one in reversed(save.block_ids)])

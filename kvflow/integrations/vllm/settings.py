@@ -23,6 +23,7 @@ DEFAULT_HOST_SIZE = "1GiB"
 
 # The manager sees each of vLLM's blocks as this many token ids, cut from the block's hash.
 IDS_PER_BLOCK = HASH_BYTES // 4
+Ids = NDArray[np.uint32]
 _PAGE_ALIGNMENT = 128
 _FEWEST_PAGES = 3  # The null page, one block, and the id that follows the last block.
 _FOLDER = re.compile(r"replica-\d+-rank-\d+-of-(\d+)")
@@ -37,9 +38,10 @@ class Rank:
     replica: int = 0
 
 
-def ids_of(hashes: bytes) -> NDArray[np.uint32]:
+def ids_of(hashes: bytes) -> Ids:
     """248 bits of each hash, and one id more, since a hit never covers a whole prompt."""
-    return np.frombuffer(hashes + bytes(4), "<u4") >> np.uint32(1)
+    ids: Ids = np.frombuffer(hashes + bytes(4), "<u4") >> np.uint32(1)
+    return ids
 
 
 def rank_config(

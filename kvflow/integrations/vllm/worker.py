@@ -20,7 +20,7 @@ from kvflow.config import Config
 from kvflow.errors import DeviceError, KVFlowError
 from kvflow.integrations.vllm.blocks import BlockMap
 from kvflow.integrations.vllm.jobs import HASH_BYTES, Answer, Job, Plan
-from kvflow.integrations.vllm.settings import IDS_PER_BLOCK, ids_of
+from kvflow.integrations.vllm.settings import IDS_PER_BLOCK, Ids, ids_of
 from kvflow.log import log
 from kvflow.manager import KVCacheManager
 from kvflow.stats import Stats
@@ -187,7 +187,7 @@ class Worker:
             await asyncio.wait([clearing], timeout=self._config.io_timeout)
         return clearing.done()
 
-    def _ids(self, job: Job) -> np.typing.NDArray[np.uint32]:
+    def _ids(self, job: Job) -> Ids:
         return ids_of(job.hashes[: self.longest_prefix * HASH_BYTES])
 
     async def _look_up(self, job: Job) -> int:
@@ -195,7 +195,7 @@ class Worker:
 
     async def _load(self, job: Job, stream: Stream) -> int:
         first = job.blocks - len(job.block_ids)
-        async with self._manager.request(self._ids(job), salt=self._salt) as cache:
+        async with await self._acquire_from_any_tier(self._ids(job)) as cache:
             end = cache.reused_tokens // IDS_PER_BLOCK
             if end > first:
                 # An earlier forward pass may still be using these blocks for another request.
@@ -224,7 +224,15 @@ class Worker:
                 await cache.commit(new_ids)
         return blocks
 
-    async def _acquire_from_memory(self, ids: np.typing.NDArray[np.uint32]) -> Cache:
+    async def _acquire_from_any_tier(self, ids: Ids) -> Cache:
+        cache = await self._manager.acquire(ids, salt=self._salt)
+        if cache.reused_tokens == len(ids) - 1:
+            return cache
+        # A prefix that memory held is not looked for below, yet may be evicted while it queues.
+        await cache.release_resources()
+        return await self._manager.acquire(ids, salt=self._salt)
+
+    async def _acquire_from_memory(self, ids: Ids) -> Cache:
         """Copying a block from the engine again is quicker than reading it from a store."""
         async with self._manager.create(ids, salt=self._salt) as unadmitted:
             in_memory = unadmitted.probe()
