@@ -27,7 +27,7 @@ QUESTIONS = ["What is {}?", "Tell me one surprising fact about it.", "Who studie
 async def run_engine(scheduler, paged):
     async for step in scheduler:
         logits = await paged.forward(step.batch, step.tokens)
-        await step.report(logits[step.samples].argmax(-1).tolist())
+        await step.report(logits.argmax(-1).cpu().numpy()[step.samples])
 
 
 async def chat(scheduler, tokenizer, topic, options, turns):
@@ -48,7 +48,10 @@ async def chat(scheduler, tokenizer, topic, options, turns):
 async def run_chats(model, tokenizer, config, users, options):
     """Returns each turn's prompt and reply, as tokens."""
     turns = []
-    async with kvflow.KVCacheManager(config) as manager, kvflow.Scheduler(manager) as scheduler:
+    async with (
+        kvflow.KVCacheManager(config) as manager,
+        kvflow.Scheduler(manager, min_shared_tokens=16) as scheduler,  # The system prompt is short.
+    ):
         paged = PagedModel(model, manager)
         async with anyio.create_task_group() as engine:
             engine.start_soon(run_engine, scheduler, paged)
