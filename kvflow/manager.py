@@ -103,9 +103,7 @@ class KVCacheManager:
         if max_reused_tokens is not None:
             limit = min(limit, checked_count("max_reused_tokens", max_reused_tokens))
         if max_decode_tokens is not None:
-            step = min(
-                checked_count("max_decode_tokens", max_decode_tokens, 1), self._tiers.capacity.chunk
-            )
+            step = checked_count("max_decode_tokens", max_decode_tokens, 1)
         nonce = None if isinstance(prefilled, bool) else self._handoff_nonce(prefilled)
         request_id, stream = checked_id(request_id), self._tiers.checked_stream(stream)
 

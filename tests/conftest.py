@@ -10,8 +10,8 @@ from kvflow.storage.devices import select_device
 
 def uses_standin(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return "driver" in getattr(item, "fixturenames", ()) or (
-        parameters.get("device_name") == "standin"
+    return "driver" in getattr(item, "fixturenames", ()) or any(
+        isinstance(value, str) and value == "standin" for value in parameters.values()
     )
 
 

@@ -30,6 +30,14 @@ def write_view(view, *index, values):
     write_bytes(view, offset, raw)
 
 
+def synchronize(view):
+    """Wait for the default stream of the view's device."""
+    if view.__dlpack_device__()[0] != 1 and standin.is_active():
+        standin.Stream(0, []).synchronize()
+    else:
+        read_bytes(view, 0, 1)
+
+
 def _fetch(view, index):
     interface = getattr(view, "__cuda_array_interface__", None) or view.__array_interface__
     dtype = np.dtype(interface["typestr"])

@@ -33,7 +33,7 @@ class Capacity:
         It reserves up to a chunk at a time in its prompt, and up to `step` tokens after it.
         """
         end = length + self.overrun
-        step = self.chunk if step is None else step
+        step = self.chunk if step is None else max(self.decode_step, min(step, self.chunk))
         needed = []
         for group in self._groups:
             if group.window is None:
