@@ -167,23 +167,34 @@ class Layout:
         natural = min(page & -page for page in sizes) if len(set(sizes)) > 1 else 1
         alignment = max(alignment, min(natural, 128))
 
-        def slab_for(target: int) -> Geometry:
-            counts = tuple(target // page for page in sizes)
-            filled = max(count * page for count, page in zip(counts, sizes, strict=True))
-            return Geometry(0, _round_up(filled, math.lcm(*counts) * alignment), counts)
-
         def waste(geometry: Geometry) -> float:
             filled: int = min(map(operator.mul, geometry.pages_per_slab, sizes))
             slab = geometry.slab_bytes
             return 1 - filled / slab + _SLABS_LOST * slab / max(size, 1)
 
-        targets = {
-            _round_up(multiple * self.largest_page, page)
-            for multiple in range(1, _LARGEST_SLAB + 1)
-            for page in sizes
-        }
-        one_each = Geometry(0, _round_up(self.largest_page, alignment), (1,) * len(sizes))
-        return min([one_each, *map(slab_for, sorted(targets))], key=waste).with_size(size)
+        multiples = max(1, min(_LARGEST_SLAB, size // (_SLABS_LOST * self.largest_page)))
+        return min(_slabs(sizes, alignment, multiples), key=waste).with_size(size)
+
+
+def _slabs(sizes: list[int], alignment: int, multiples: int) -> Iterator[Geometry]:
+    """Slabs that every group can divide evenly into aligned strides."""
+    largest = max(sizes)
+    yield Geometry(0, _round_up(largest, alignment), (1,) * len(sizes))
+    if largest == min(sizes):
+        return
+    for target in sorted(
+        {_round_up(n * largest, page) for n in range(1, multiples + 1) for page in sizes}
+    ):
+        counts = tuple(target // page for page in sizes)
+        filled = max(map(operator.mul, counts, sizes))
+        yield Geometry(0, _round_up(filled, math.lcm(*counts) * alignment), counts)
+    # Small pages with awkward counts would pad those slabs too much. These settle for fewer pages.
+    for parts in (2, 6, 12, 24, 60, 120, 360):
+        slab = _round_up(largest, parts * alignment)
+        divisors = [n for n in range(1, 361) if slab // alignment % n == 0]
+        yield Geometry(
+            0, slab, tuple(max(n for n in divisors if n * page <= slab) for page in sizes)
+        )
 
 
 def _describe(layer: Layer) -> list[object]:

@@ -66,7 +66,9 @@ async def test_a_hit_on_another_stream_waits_for_the_pass_that_writes_it(driver)
         async with manager.request(prompt(1, 16), stream=writer) as first:
             await first.reserve(16)
             writer.hold()
-            writer.write(pool.address + first.page_table(0)[0] * pool.strides[0], b"\x07" * 256)
+            writer.write(
+                pool.address + int(first.page_table(0)[0]) * pool.strides[0], b"\x07" * 256
+            )
             await first.commit(prompt(1, 16))
             hit = asyncio.create_task(manager.acquire(prompt(1, 17), stream=reader))
             assert await stays_pending(hit)

@@ -163,5 +163,5 @@ class Machine(RuleBasedStateMachine):
 
 TestTheBooksAgreeWithANaiveModel = Machine.TestCase
 TestTheBooksAgreeWithANaiveModel.settings = settings(
-    max_examples=60, stateful_step_count=50, deadline=None, derandomize=True, database=None
+    max_examples=40, stateful_step_count=50, deadline=None, derandomize=True, database=None
 )

@@ -180,8 +180,8 @@ async def test_prefetch_brings_a_prefix_up_and_counts_as_no_request(device_name)
 
 
 async def test_a_hit_is_a_length_that_every_group_has():
-    async with rig(FULL, windowed(64), pages=32) as (manager, engine):
-        await engine.serve(CACHED[:256])
+    async with rig(FULL, windowed(64), pages=32, max_chunk_tokens=64) as (manager, engine):
+        await engine.serve(CACHED[:256], chunk=64)
         manager.keep(CACHED[:192])
         await engine.serve(prompt(2, 64))
         assert await manager.probe([*CACHED[:256], 0]) == 192
