@@ -121,13 +121,30 @@ bool Pages::may_pin(PageId id) const {
          ledger.may_claim(page.group);
 }
 
+// Losing any page of a leaf takes the others with it, so they wait for the stores together.
+bool Pages::awaits_store(const Page& page) const {
+  if (!stores_ || shedding_ || page.node == kNoNode) return false;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (pages_[tree.page(page.node, group)].unstored) return true;
+  }
+  return false;
+}
+
+void Pages::unqueue_for_stores(PageId id, NodeId node) {
+  if (!pages_[id].unstored) return;
+  pages_[id].unstored = false;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (PageId other = tree.page(node, group); other != kNoPage) refile(other);
+  }
+}
+
 Place Pages::device_place(const Page& page) const {
   if (!page.on_device() || page.users || (page.node == kNoNode && !page.holders))
     return Place::kNone;
   if (!page.leaving) return Place::kRanked;
   if (page.filling) return Place::kWaiting;
   if (has_host() && page.slot[kHost] == kNoSlot && !page.written) return Place::kDirty;
-  return page.busy[kDevice] || (page.unstored && !shedding_) ? Place::kWaiting : Place::kClean;
+  return page.busy[kDevice] || awaits_store(page) ? Place::kWaiting : Place::kClean;
 }
 
 void Pages::move(PageId id, Tier tier, Place place) {
@@ -197,8 +214,9 @@ void Pages::publish(PageId id, NodeId node, Ticket written_by) {
 void Pages::detach(PageId id) {
   Page& page = pages_[id];
   if (page.announced) announce(id, 0);
-  tree.page(std::exchange(page.node, kNoNode), page.group) = kNoPage;
-  page.unstored = false;
+  NodeId node = std::exchange(page.node, kNoNode);
+  tree.page(node, page.group) = kNoPage;
+  unqueue_for_stores(id, node);
   refile(id);
 }
 

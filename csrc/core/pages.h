@@ -151,6 +151,8 @@ class Pages {
   void announce(PageId id, uint8_t tiers);
   BlockEvent describe(PageId id, Tier tier, bool stored) const;
   void queue_for_stores(PageId id);
+  void unqueue_for_stores(PageId id, NodeId node);
+  bool awaits_store(const Page& page) const;
 
   void demote(PageId id);
   void evict(PageId id, Tier tier);

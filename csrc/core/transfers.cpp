@@ -117,8 +117,8 @@ Ticket Pages::take_unstored(int64_t max_bytes) {
     Transfer& transfer = transfers_[ticket];
     if (transfer.job != job) break;
     transfer.pages.emplace_back(id, id);
-    page.unstored = false;
     mark_busy(id, source_tier(job), 1);
+    unqueue_for_stores(id, page.node);
     max_bytes -= bytes(id);
     if (job == Job::kStoreFromDevice) storing_bytes_ += bytes(id);
   }
