@@ -130,9 +130,9 @@ async def _bench(args: argparse.Namespace) -> dict[str, Any]:
                         results += await routes("host", limit, host_size=size)
                 if "disk" in tiers:
                     # The quota is roomy, so that the index never crowds a page out.
-                    store = {"disk_path": folder / "store", "disk_size": 2 * size + (1 << 20)}
+                    store, quota = folder / "store", 2 * size + (1 << 20)
                     with disk_limit(folder / "plain", buffer) as limit:
-                        results += await routes("disk", limit, **store)
+                        results += await routes("disk", limit, disk_path=store, disk_size=quota)
                 if "remote" in tiers:
                     with remote_limit(client, buffer, page_bytes) as limit:
                         results += await routes("remote", limit, remote_url=args.remote_url)

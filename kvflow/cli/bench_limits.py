@@ -124,7 +124,7 @@ def bare_client(url: RemoteUrl) -> Iterator[Any]:
             "--remote-url needs the valkey client: pip install 'kvflow[valkey]'"
         ) from None
     host, port = url.address
-    options = url.options | {"ssl": url.tls, "socket_timeout": _SERVER_TIMEOUT}
+    options: dict[str, Any] = url.options | {"ssl": url.tls, "socket_timeout": _SERVER_TIMEOUT}
     try:
         with contextlib.ExitStack() as stack:
             client: Any = stack.enter_context(valkey.Valkey(host, port, **options))

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from kvflow import Attention, Cache, Config, KVCacheManager, ModelSpec
 from kvflow.cli.bench_limits import Limit
-from kvflow.errors import StoreError
+from kvflow.errors import KVFlowError, StoreError
 from kvflow.testing import WrongBytesError
 from kvflow.testing.pool_bytes import PoolBytes
 
@@ -65,6 +65,7 @@ class _Timing:
         """Meanwhile a timer is set every millisecond, and notes how late it fires."""
         loop = asyncio.get_running_loop()
         lags: list[float] = []
+        timer: asyncio.TimerHandle
 
         def tick() -> None:
             nonlocal timer
@@ -199,16 +200,19 @@ async def measure(
     async with KVCacheManager(config) as manager:
         prefix = _Prefix(manager, tier, page_bytes, pages)
         deadline = time.monotonic() + _SECONDS_FOR_ROUNDS
-        for _ in range(1 + (rounds or _MOST_ROUNDS)):
-            down.time_limit(limit.write)
-            up.time_limit(limit.read)
-            limit.reset()
-            try:
+        try:
+            for _ in range(1 + (rounds or _MOST_ROUNDS)):
+                down.time_limit(limit.write)
+                up.time_limit(limit.read)
+                limit.reset()
                 await prefix.round_trip(down, up)
-            finally:
                 await manager.clear()
-            if rounds is None and time.monotonic() > deadline:
-                break
+                if rounds is None and time.monotonic() > deadline:
+                    break
+        except BaseException:
+            with contextlib.suppress(KVFlowError):
+                await manager.clear()
+            raise
     return [
         down.result(f"device to {tier}", page_bytes, volume, limit.method),
         up.result(f"{tier} to device", page_bytes, volume, limit.method),
