@@ -1,4 +1,4 @@
-"""Drives a real vLLM engine for test_engine.py, and writes what it saw as JSON.
+"""Drives a real vLLM engine for test_vllm_engine.py, and writes what it saw as JSON.
 
 usage: engine_script.py fill|reuse FOLDER RANKS
 """

@@ -118,6 +118,8 @@ def _revision(model: Any) -> object:
     """A hub model's commit. Local weights have none, so their files' sizes and times stand in."""
     if model.revision is not None:
         return getattr(model.revision, "resolved", model.revision)
+    if commit := getattr(model.hf_config, "_commit_hash", None):
+        return commit
     path = Path(model.model)
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     weights = [one for one in files if one.suffix in _WEIGHT_SUFFIXES and one.is_file()]
