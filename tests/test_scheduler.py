@@ -280,7 +280,7 @@ async def test_a_suspended_request_whose_only_copy_is_corrupt_is_recomputed():
 
 async def test_a_hand_off_is_decoded_without_a_prefill():
     remote, tokens = ControlledStore("remote"), prompt(0, 40)
-    settings = config(8, remote_url="valkey://127.0.0.1:1")
+    settings = config(8)
     async with (
         checked_manager(settings, stores=[remote]) as manager,
         kvflow.Scheduler(manager) as scheduler,

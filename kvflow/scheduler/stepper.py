@@ -17,6 +17,7 @@ from kvflow.errors import (
     KVFlowError,
     OutOfPagesError,
 )
+from kvflow.scheduler.delivery import Delivery
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Ints, Job
 from kvflow.scheduler.plan import Plan, Planner
@@ -27,7 +28,7 @@ from kvflow.scheduler.step import Step
 class Stepper:
     def __init__(self, roster: Roster, batch: Batch) -> None:
         self._roster, self._batch = roster, batch
-        self._planner = Planner(roster)
+        self._planner, self._delivery = Planner(roster), Delivery(roster)
         self._rows: list[Job] = []  # Those of the batch.
         self._requests: tuple[Generation, ...] = ()
         self._running: list[Plan] = []  # At most two, oldest first.
@@ -188,29 +189,13 @@ class Stepper:
         ends_kept = np.cumsum(plan.counts) - plan.counts + counts
         kept = np.arange(len(plan.tokens)) < np.repeat(ends_kept, plan.counts)
         await self._commit(plan, plan.tokens[kept], counts)
-        for job, count in zip(plan.sampling, accepted, strict=True):
-            for token in job.drafts[:count]:
-                if job.finish_reason is None:
-                    job.output.append(token)
-                    if token in job.stop_tokens:
-                        self._roster.finish(job, "stop")
+        self._delivery.deliver_drafts(plan.sampling, accepted)
 
     def _deliver(self, plan: Plan, sampled: Ints) -> None:
-        roster = self._roster
-        for job, token in zip(plan.sampling, sampled.tolist(), strict=True):
-            if job.finish_reason is not None:
-                continue
-            output = job.output
-            output.append(token)
-            if token in job.stop_tokens:
-                roster.finish(job, "stop")
-            elif len(output) == job.max_new_tokens:
-                roster.finish(job, "length")
-            elif job.reader is not None:
-                job.wake_reader()
+        self._delivery.deliver(plan.sampling, sampled.tolist())
         for job, _ in plan.chunks:
             if not job.max_new_tokens and job.position == len(job.context):
-                roster.finish(job, "length")
+                self._roster.finish(job, "length")
         self._planner.remember(plan.sampling, sampled)
 
     def _retire_oldest(self) -> None:
