@@ -271,3 +271,46 @@ async def test_vllm_decodes_the_messages(new_router):
     assert found["ranks"] == [3]
     assert found["kinds"] == ["full_attention", "mamba", "sliding_window"]
     assert found["events"][1]["lora_name"] == "v2"
+
+
+async def test_a_router_forgets_a_manager_that_closes_before_its_publisher(new_router):
+    async with contextlib.AsyncExitStack() as stack:
+        async with new_manager() as manager:
+            endpoint = await stack.enter_async_context(zeromq.publish(manager, "tcp://127.0.0.1:0"))
+            await serve(manager, [1] * 9)
+            router = new_router(endpoint)
+            await router.read_until(held_by(manager))
+        await router.read_until({})
+        assert router.events[-1] == Cleared()
+
+
+@pytest.mark.parametrize("by_scope", [False, True])
+async def test_a_cancelled_publisher_frees_its_address_and_its_stream(new_router, by_scope):
+    scope, endpoint = anyio.CancelScope(), asyncio.Future()
+
+    async def publish():
+        with scope:
+            async with zeromq.publish(manager, "tcp://127.0.0.1:0") as address:
+                endpoint.set_result(address)
+                await anyio.sleep_forever()
+
+    async with new_manager() as manager:
+        await serve(manager, [1] * 9)
+        task = asyncio.create_task(publish())
+        router = new_router(await endpoint)
+        await router.read_until(held_by(manager))
+        (scope if by_scope else task).cancel()
+        await asyncio.wait([task])
+        assert not manager._services.books.all_blocks()
+        await router.read_until({})
+        async with zeromq.publish(manager, endpoint.result()):
+            await router.read_until(held_by(manager))
+
+
+async def test_blocks_that_come_back_from_the_disk_are_announced(tmp_path):
+    async with new_manager(disk_path=tmp_path, disk_size="8MiB") as manager:
+        with manager.events() as stream:
+            for prompt in await replay(manager, 0, requests=80):
+                await serve(manager, prompt)
+            assert manager.stats().tiers["disk"].reused_tokens
+            assert index_of(unread(stream)) == held_by(manager)

@@ -69,3 +69,8 @@ async def test_a_live_graph_counts_requests_and_traffic():
     assert set(expected) <= set(svg_texts(graph._repr_svg_()))
     assert 'prefill(["prefill<br>2 now"])' in str(graph)
     assert r'prefill -> draining [label="fail (1), cancel (0)\nwithdraw()"' in graph.dot()
+
+
+def test_the_docs_show_the_current_graph(capsys):
+    image = Path(__file__).parents[1] / "docs" / "images" / "states.svg"
+    assert image.read_text() == drawn(capsys, "--format", "svg"), "run `kvflow graph --format svg`"
