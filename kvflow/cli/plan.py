@@ -185,7 +185,8 @@ def _show(plan: dict[str, Any], args: argparse.Namespace) -> None:
     ]
     if plan["window_bytes_per_token"]:
         notes += [
-            f"A window's peak includes a chunk of {args.max_chunk_tokens:,} tokens (--max-chunk-tokens)."
+            f"A window's peak includes a chunk of {args.max_chunk_tokens:,} tokens "
+            "(--max-chunk-tokens)."
         ]
     console = Console(markup=False, emoji=False, highlight=False)
     for part in (", ".join(setup), "", costs, "", fits, "", *notes):
