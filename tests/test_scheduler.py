@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import random
 import threading
 
 import anyio
@@ -363,3 +365,50 @@ async def test_a_bad_report_is_refused_and_the_step_can_still_be_reported():
         assert (step.tokens.tolist(), step.draft_counts.tolist()) == ([3, 4, 5], [2])
         await step.report([9], accepted=[1])
         assert request.tokens == [3, 4, 9]
+
+
+@pytest.mark.parametrize("timeout", [asyncio.timeout, anyio.fail_after])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_engine_that_keeps_timing_out_of_next_step_loses_no_request(timeout, seed):
+    device, rng = ControlledDevice(), random.Random(seed)
+    settings = config(5, host_pages=16, device=device, admission="max_utilization")
+
+    async def main():
+        device.on_start = lambda copy: asyncio.get_running_loop().call_later(1, copy.complete)
+        async with serving(settings) as (scheduler, engine):
+            requests = [scheduler.submit(prompt(n, 14), max_new_tokens=22) for n in range(4)]
+            timeouts = 0
+            while not all(request.finish_reason for request in requests):
+                try:
+                    async with contextlib.AsyncExitStack() as stack:
+                        limit = timeout(rng.uniform(0.1, 2))
+                        if timeout is asyncio.timeout:
+                            await stack.enter_async_context(limit)
+                        else:
+                            stack.enter_context(limit)
+                        step = await scheduler.next_step()
+                except TimeoutError:
+                    timeouts += 1
+                else:
+                    await step.report(**engine.forward(step))
+            assert timeouts
+            assert [one.tokens for one in requests] == [
+                expected(one.prompt, 22) for one in requests
+            ]
+
+    run_in_virtual_time(main())
+
+
+async def test_look_ups_in_the_remote_tier_overlap():
+    remote = ControlledStore("remote")
+    async with (
+        checked_manager(config(32), stores=[remote]) as manager,
+        kvflow.Scheduler(manager) as scheduler,
+    ):
+        remote.hold("lookup")
+        requests = [scheduler.submit(prompt(n, 40), max_new_tokens=1) for n in range(5)]
+        with anyio.move_on_after(0.05):
+            await scheduler.next_step()
+        assert (len(remote.pending), requests[0].why_waiting().cause) == (5, "lookup")
+        remote.release()
+        await Engine(manager, scheduler).finish(*requests)

@@ -65,6 +65,7 @@ class Roster:
         config = manager.config
         models = filter(None, (config.model, config.draft_model))
         self._recurrent = any(isinstance(one, Recurrent) for m in models for one in m.layers)
+        self._has_remote = "remote" in manager.stats().tiers
         self.counters = Counters()
         self.line = Line()
         self.following: list[Job] = []
@@ -114,7 +115,7 @@ class Roster:
         self.stale = False
         for arriving in self.loading.copy():
             self._land(arriving)
-        if self.manager.config.remote_url is not None:
+        if self._has_remote:
             for soon in self.line.near_the_head(_LOOK_AHEAD):
                 soon.cache.look_up()
         spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))
