@@ -114,7 +114,7 @@ void Adaptive::arrive(Sequence& sequence) {
     float blocks =
         bytes / static_cast<float>(full_bytes_ ? full_bytes_ : window_bytes_ + state_bytes_);
     if (!forecast || !forecast->suits(blocks))
-      forecast.emplace(block_tokens_, blocks, forecast ? forecast->lru_due() : 0);
+      forecast.emplace(block_tokens_, blocks, forecast ? forecast->latest_due() : 0);
     forecast->arrive(sequence, sequence.visits[tier], cached / block_tokens_, room(tier),
                      pages_.now);
   }
@@ -160,7 +160,7 @@ void Adaptive::window_passed(const Sequence& sequence, int group, BlockRange blo
   const float cheapness = full_bytes_ ? static_cast<float>(full_bytes_) / window_bytes_ : 1;
   for (int tier = 0; tier < kTiers; ++tier) {
     if (!follows(tier, sequence)) continue;
-    const Forecast& forecast = *forecasts_[tier];
+    Forecast& forecast = *forecasts_[tier];
     const Visit& visit = sequence.visits[tier];
     BlockRange fork = forecast.fork(visit);
     fork.begin -= reach;
@@ -193,7 +193,7 @@ void Adaptive::rate_snapshot(const Sequence& sequence, size_t index) {
   int discount = snapshot_discount(depth - before);
   for (int tier = 0; tier < kTiers; ++tier) {
     if (!follows(tier, sequence)) continue;
-    const Forecast& forecast = *forecasts_[tier];
+    Forecast& forecast = *forecasts_[tier];
     uint32_t due = forecast.due(sequence.visits[tier].at(depth - 1), discount);
     for (size_t group = 0; group < pages_.groups.size(); ++group) {
       if (pages_.groups[group].recurrent)

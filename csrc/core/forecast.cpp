@@ -12,7 +12,7 @@ namespace {
 constexpr float kAmpleSightings = 1 << 17, kMaxSightings = 1 << 21;
 constexpr float kTurnoversRemembered = 16;
 constexpr int kMinStrideTokens = 64, kMaxStride = 16;
-constexpr float kMinEpochBlocks = 16;
+constexpr float kEpochs = ReuseModel::kEpochsPerTurnover, kMinEpochBlocks = 16;
 // A prefix that this many requests have ended their match in is common ground, not a conversation.
 constexpr int kPopular = 3;
 // On disk, no category outlives LRU's age by more than this factor.
@@ -22,11 +22,10 @@ enum Origin { kSeenBefore, kNewPrompt, kOutput };
 
 // Rows are the origin and how often the conversation has returned; columns, what the request added.
 uint8_t category(Origin origin, unsigned returns, unsigned added_blocks) {
-  constexpr int kRowsPerOrigin = ReuseModel::kRows / 3;
-  int row = std::min<int>(std::bit_width(returns), kRowsPerOrigin - 2);
+  int row = std::min<int>(std::bit_width(returns), ReuseModel::kRows - 2);
   if (returns >= Sighting::kMaxCount) ++row;
   int column = std::min<int>(std::bit_width(added_blocks / 2) / 2, ReuseModel::kColumns - 1);
-  return (origin * kRowsPerOrigin + row) * ReuseModel::kColumns + column;
+  return (origin * ReuseModel::kRows + row) * ReuseModel::kColumns + column;
 }
 
 uint8_t saturate(int count) { return std::min(count, Sighting::kMaxCount); }
@@ -46,7 +45,7 @@ Forecast::Forecast(int block_tokens, float blocks, uint32_t first_epoch)
     : block_tokens_(block_tokens),
       sized_for_(blocks),
       history_(sightings_for(blocks)),
-      model_(first_epoch),
+      skipped_(first_epoch),
       lru_due_(first_epoch + ReuseModel::kEpochsPerTurnover) {
   auto sparse = static_cast<unsigned>(kTurnoversRemembered * blocks / sightings_for(blocks));
   stride_ = std::min<unsigned>(
@@ -75,6 +74,15 @@ void Forecast::add_checkpoints(const Sequence& sequence, Visit& visit, int block
   }
 }
 
+void Forecast::withdraw(Sighting& sighting, bool hit) {
+  sighting.idle = false;
+  uint32_t age = sighting.age(model_.now());
+  model_.remove(sighting.category, age, sighting.blocks(), hit);
+  if (age >= ShadowCache::kReach) return;
+  uint32_t used = model_.now() - age;
+  guard_.remove(used, used + sighting.keep, sighting.blocks(), hit);
+}
+
 // Reports the checkpoints that have returned. Returns the blocks that LRU had lost, or nearly.
 int Forecast::recall(Visit& visit) {
   int old_blocks = 0, gap = 0;
@@ -90,14 +98,12 @@ int Forecast::recall(Visit& visit) {
     checkpoint.returns = saturate(last.returns + 1);
     checkpoint.turn = last.turn;
     if (!last.idle) continue;
-    seen->idle = false;
-    uint32_t age = last.age(model_.now());
-    model_.hit(last.category, age, last.blocks());
-    model_.remove(last.category, age, last.blocks());
-    if (2 * age >= model_.lru_age()) old_blocks += last.blocks();
+    withdraw(*seen, true);
+    if (2 * last.age(model_.now()) >= model_.lru_age()) old_blocks += last.blocks();
     if (!last.returns) passed_[last.landmark] += last.blocks();
   }
   model_.end_request();
+  guard_.end_request();
   if (last.tag && last.returns < kPopular) {
     visit.turn = saturate(last.turn + last.returns + 1);
     resumed_[last.landmark] += visit.known;
@@ -136,83 +142,116 @@ void Forecast::arrive(const Sequence& sequence, Visit& visit, int cached, Room r
 void Forecast::divide(Visit& visit, int known, int new_category, int prompt_blocks) const {
   auto& stretches = visit.stretches;
   stretches.reserve(4);
+  const float lot = visit.checkpoints.empty()
+                        ? 0
+                        : (visit.checkpoints.back().fingerprint >> 16 & 0xFFFF) * 0x1p-16f;
+  auto stretch = [&](int end, float keep) {
+    float behind = guard_.trusts_plan() ? kLongestOnDisk * model_.lru_age() - keep : 0;
+    return Stretch{end, keep, std::max(behind, 0.f) * epoch_seconds_};
+  };
   // From the tail up, since a block is worth keeping for as long as any below it.
   auto prepend = [&](int end, int category) {
-    float keep = model_.trusted() ? model_.keep(category) : kAsLru;
-    if (!stretches.empty() && keep <= stretches.back().keep) return;
-    float lead = model_.trusted() ? kLongestOnDisk * model_.lru_age() - keep : 0;
-    stretches.push_back({end, keep, std::max(lead, 0.f) * epoch_seconds_});
+    float keep = model_.keep(category, lot);
+    if (stretches.empty() || keep > stretches.back().keep) stretches.push_back(stretch(end, keep));
   };
-  prepend(INT32_MAX, visit.output_category);
-  if (known < prompt_blocks) prepend(prompt_blocks, new_category);
+  if (known < prompt_blocks || !visit.known) prepend(prompt_blocks, new_category);
   for (const Checkpoint& checkpoint : visit.checkpoints | std::views::reverse) {
     if (checkpoint.depth <= visit.known)
       prepend(checkpoint.depth == visit.known ? known : checkpoint.depth, checkpoint.category);
   }
   std::ranges::reverse(stretches);
+  float output_keep = std::min(model_.keep(visit.output_category, lot), stretches.back().keep);
+  stretches.push_back(stretch(INT32_MAX, output_keep));
 }
 
-void Forecast::remember(const Checkpoint& checkpoint, int landmark) {
+void Forecast::remember(const Checkpoint& checkpoint, int landmark, float keep) {
   const uint32_t now = model_.now(), tag = History::tag(checkpoint.fingerprint);
   Sighting& place = history_.place(checkpoint.fingerprint, now);
-  const Sighting old = place;
-  if (old.idle) model_.remove(old.category, old.age(now), old.blocks());
-  uint8_t returns = std::max<uint8_t>(checkpoint.returns, old.tag == tag ? old.returns : 0);
-  place = {tag,
-           now & Sighting::kEpochMask,
-           checkpoint.category,
-           returns,
-           checkpoint.turn,
-           checkpoint.log_blocks,
-           static_cast<uint8_t>(landmark),
-           true};
+  if (place.idle) withdraw(place, false);
+  int returns = checkpoint.returns, epochs = keep;
+  if (place.tag == tag) {
+    returns = std::max<int>(returns, place.returns);
+    epochs = std::max<int>(epochs, place.keep - static_cast<int>(place.age(now)));
+  }
+  place = {.tag = tag,
+           .epoch = now & Sighting::kEpochMask,
+           .keep = static_cast<uint16_t>(epochs),
+           .category = checkpoint.category,
+           .returns = static_cast<uint8_t>(returns),
+           .turn = checkpoint.turn,
+           .log_blocks = checkpoint.log_blocks,
+           .landmark = static_cast<uint8_t>(landmark),
+           .idle = true};
   model_.add(checkpoint.category, 1 << checkpoint.log_blocks);
+  guard_.add(now, now + epochs, 1 << checkpoint.log_blocks);
 }
 
 void Forecast::leave(const Sequence& sequence, Visit& visit, Room room, float seconds) {
   const int blocks = std::min(sequence.committed, sequence.known()) / block_tokens_;
   add_checkpoints(sequence, visit, blocks);
   if (blocks > visit.counted) advance(blocks - std::exchange(visit.counted, blocks), room, seconds);
+  guard_.shrink_to(std::max(room.total - room.in_use, 0.f));
   const int prompt_blocks = sequence.prompt_length / block_tokens_;
   for (const Checkpoint& checkpoint : visit.checkpoints) {
     if (checkpoint.depth > blocks) break;
-    remember(checkpoint, checkpoint.depth == visit.known
-                             ? kFork
-                             : landmark_at(prompt_blocks - checkpoint.depth, kFork));
+    int landmark = checkpoint.depth == visit.known
+                       ? kFork
+                       : landmark_at(prompt_blocks - checkpoint.depth, kFork);
+    remember(checkpoint, landmark, visit.at(checkpoint.depth - 1).keep);
   }
+  model_.end_request();
+  guard_.shrink_to(room.total);
 }
 
 void Forecast::advance(int blocks, Room room, float seconds) {
-  constexpr float kEpochs = ReuseModel::kEpochsPerTurnover;
   progress_ += std::min(blocks / std::max(room.total / kEpochs, kMinEpochBlocks), kEpochs);
   for (; progress_ >= 1; --progress_) {
-    in_use_ += (room.in_use - in_use_) / kEpochs;
-    model_.next_epoch(std::max(room.total - in_use_, room.total / kEpochs));
-    lru_due_ = std::max(lru_due_, model_.now() + static_cast<uint32_t>(model_.lru_age()));
-    float elapsed = seconds - std::exchange(epoch_began_, seconds);
-    // A quiet night is one long epoch, which says nothing about the next.
-    if (model_.now() > kEpochs && epoch_seconds_ > 0)
-      elapsed = std::min(elapsed, kEpochs * epoch_seconds_);
-    epoch_seconds_ += (elapsed - epoch_seconds_) / std::min<float>(model_.now(), 4 * kEpochs);
-
-    // Until a landmark has been passed often, its window pages count as fully useful.
-    const float doubt = room.total / kEpochs;
-    float rate = 0;
-    for (int landmark = kFork - 1; landmark >= 0; --landmark) {
-      if (passed_[landmark] >= 1)
-        rate = std::max(rate, (resumed_[landmark] + doubt) / (passed_[landmark] + doubt));
-      resume_rates_[landmark] = rate ? rate : INFINITY;
-      passed_[landmark] -= passed_[landmark] / (kTurnoversRemembered * kEpochs);
-      resumed_[landmark] -= resumed_[landmark] / (kTurnoversRemembered * kEpochs);
-    }
+    next_epoch(room);
+    time_epoch(seconds);
+    rate_landmarks(room.total / kEpochs);
   }
 }
 
-uint32_t Forecast::due(const Stretch& stretch, int discount) const {
+void Forecast::next_epoch(Room room) {
+  in_use_ += (room.in_use - in_use_) / kEpochs;
+  model_.next_epoch(std::max(room.total - in_use_, room.total / kEpochs));
+  bool trusted = guard_.trusts_plan();
+  if (guard_.begin_epoch(model_.now())) model_.doubt();
+  lru_due_ = std::max(lru_due_, present() + static_cast<uint32_t>(model_.lru_age()));
+  // What a failed plan favoured must not outstay what comes after it.
+  if (trusted && !guard_.trusts_plan()) {
+    skipped_ += latest_due() - lru_due_;
+    lru_due_ = latest_due();
+  }
+}
+
+void Forecast::time_epoch(float seconds) {
+  float elapsed = seconds - std::exchange(epoch_began_, seconds);
+  // A quiet night is one long epoch, which says nothing about the next.
+  if (model_.now() > kEpochs && epoch_seconds_ > 0)
+    elapsed = std::min(elapsed, kEpochs * epoch_seconds_);
+  epoch_seconds_ += (elapsed - epoch_seconds_) / std::min<float>(model_.now(), 4 * kEpochs);
+}
+
+// Until a landmark has been passed for `doubt` blocks, its window pages count as fully useful.
+void Forecast::rate_landmarks(float doubt) {
+  float rate = 0;
+  for (int landmark = kFork - 1; landmark >= 0; --landmark) {
+    if (passed_[landmark] >= 1)
+      rate = std::max(rate, (resumed_[landmark] + doubt) / (passed_[landmark] + doubt));
+    resume_rates_[landmark] = rate ? rate : INFINITY;
+    passed_[landmark] -= passed_[landmark] / (kTurnoversRemembered * kEpochs);
+    resumed_[landmark] -= resumed_[landmark] / (kTurnoversRemembered * kEpochs);
+  }
+}
+
+uint32_t Forecast::due(const Stretch& stretch, int discount) {
   float share = model_.share(discount);
-  if (stretch.keep != kAsLru && model_.trusted())
-    return model_.now() + static_cast<uint32_t>(stretch.keep * share);
-  return lru_due_ - static_cast<uint32_t>(model_.lru_age() * (1 - share));
+  if (!guard_.trusts_plan())
+    return lru_due_ - static_cast<uint32_t>(model_.lru_age() * (1 - share));
+  uint32_t due = present() + static_cast<uint32_t>(stretch.keep * share);
+  latest_due_ = std::max(latest_due_, due);
+  return due;
 }
 
 float Forecast::resume_rate(int distance) const {

@@ -1,6 +1,7 @@
 // Follows the requests, and says until when one tier should keep each of their blocks.
 #pragma once
 
+#include "core/guard.h"
 #include "core/history.h"
 #include "core/reuse_model.h"
 #include "core/sequence.h"
@@ -23,11 +24,12 @@ class Forecast {
   void leave(const Sequence& sequence, Visit& visit, Room room, float seconds);
 
   // The epoch until which to keep a page that saves 2^-discount of the usual work per byte.
-  uint32_t due(const Stretch& stretch, int discount) const;
+  uint32_t due(const Stretch& stretch, int discount);
   bool shortens(int discount) const { return model_.share(discount) < 1; }
   // What LRU would give a page used now, and the least that an undiscounted page is given.
   uint32_t lru_due() const { return lru_due_; }
-  uint32_t least_due() const { return model_.trusted() ? model_.now() : lru_due_; }
+  uint32_t least_due() const { return guard_.trusts_plan() ? present() : lru_due_; }
+  uint32_t latest_due() const { return std::max(latest_due_, lru_due_); }
   // The blocks saved per block kept, by window pages this far from the end of their prompt.
   float resume_rate(int distance) const;
   // Where the request is likely to part from others: near the end of what was seen before.
@@ -35,12 +37,16 @@ class Forecast {
 
  private:
   static constexpr int kLandmarks = 16, kFork = kLandmarks - 1;
-  static constexpr float kAsLru = -1;
 
+  uint32_t present() const { return model_.now() + skipped_; }
   int next_depth(int depth) const;
   void add_checkpoints(const Sequence& sequence, Visit& visit, int blocks);
   int recall(Visit& visit);
-  void remember(const Checkpoint& checkpoint, int landmark);
+  void remember(const Checkpoint& checkpoint, int landmark, float keep);
+  void withdraw(Sighting& sighting, bool hit);
+  void next_epoch(Room room);
+  void time_epoch(float seconds);
+  void rate_landmarks(float doubt);
   void divide(Visit& visit, int known, int new_category, int prompt_blocks) const;
   void advance(int blocks, Room room, float seconds);
 
@@ -49,7 +55,9 @@ class Forecast {
   int stride_;
   History history_;
   ReuseModel model_;
-  uint32_t lru_due_;
+  Guard guard_;
+  // Pages are due on a calendar that jumps past them all when the plan is dropped.
+  uint32_t skipped_, lru_due_, latest_due_ = 0;
   float progress_ = 0, in_use_ = 0;
   float epoch_began_ = 0, epoch_seconds_ = 0;
   // By landmark: the blocks that returning requests ran through, and saved by resuming there.

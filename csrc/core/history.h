@@ -28,10 +28,11 @@ inline uint64_t extend_fingerprint(uint64_t fingerprint, Tokens tokens) {
 // What is remembered of one prefix.
 struct Sighting {
   static constexpr int kMaxCount = 15;
-  static constexpr uint32_t kEpochMask = (1 << 20) - 1;
+  static constexpr uint32_t kEpochMask = 0xFFFF;
 
-  uint64_t tag : 20;  // 0 in an empty place.
-  uint64_t epoch : 20;
+  uint64_t tag : 16;  // 0 in an empty place.
+  uint64_t epoch : 16;
+  uint64_t keep : 9;  // The epochs for which the plan keeps it.
   uint64_t category : 7;
   uint64_t returns : 4;     // How often it has been asked for again.
   uint64_t turn : 4;        // How often its conversation had returned when it first appeared.
@@ -47,7 +48,7 @@ class History {
  public:
   explicit History(size_t sightings) : sets_(sightings / kWays + 1) {}
 
-  static uint32_t tag(uint64_t fingerprint) { return std::max<uint32_t>(1, fingerprint & 0xFFFFF); }
+  static uint32_t tag(uint64_t fingerprint) { return std::max<uint32_t>(1, fingerprint & 0xFFFF); }
   void prefetch(uint64_t fingerprint) { __builtin_prefetch(&set(fingerprint)); }
 
   Sighting* find(uint64_t fingerprint) {

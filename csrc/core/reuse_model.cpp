@@ -2,28 +2,26 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 namespace kvflow {
 namespace {
 
 constexpr int kEpochsPerFit = 4;
-// Half-lives, in turnovers of the tier.
-constexpr float kEvidenceLife = 32, kLeadLife = 4;
+// The half-life of evidence, in epochs, and what is left of it after an epoch of doubt.
+constexpr float kEvidenceLife = 512, kLeftInDoubt = 0.8f;
 // A category departs from its prior once it has had about this many returns.
-constexpr float kPriorReturns = 4;
+constexpr float kPriorReturns = 2;
 // How much evidence about one age counts for the next.
-constexpr float kNeighbour = 0.6f;
-// The lead, in standard deviations, at which the plan comes into force.
-constexpr float kConfidence = 1;
-constexpr float kMinReturns = 16;
+constexpr float kNeighbour = 0.75f;
+// The most returns that one age passes on to its neighbours.
+constexpr float kLoudest = 32;
+// Nothing is planned on fewer returns.
+constexpr float kMinReturns = 64;
 // Worth falls at least this much from bin to bin, so that among equals the oldest goes.
-constexpr float kTilt = 0.1f;
+constexpr float kTilt = 0.02f;
 constexpr float kLeastHazard = 0x1p-24f;
-
-float decay(float life, int epochs) {
-  return std::exp2(-epochs / (life * ReuseModel::kEpochsPerTurnover));
-}
 
 // The largest value in [low, high] for which `fits` holds.
 float bisect(float low, float high, auto&& fits) {
@@ -36,17 +34,9 @@ float bisect(float low, float high, auto&& fits) {
 
 }  // namespace
 
-ReuseModel::ReuseModel(uint32_t first_epoch)
-    : now_(first_epoch), categories_(kCategories), cohorts_(kHorizon) {
+ReuseModel::ReuseModel() : categories_(kCategories), cohorts_(kHorizon) {
   plan_.fill(lru_age_);
   shares_.fill(1);
-}
-
-void ReuseModel::Evidence::add(const Evidence& other) {
-  for (int bin = 0; bin < kBins; ++bin) {
-    hits[bin] += other.hits[bin];
-    exposure[bin] += other.exposure[bin];
-  }
 }
 
 int ReuseModel::bin_of(uint32_t age) {
@@ -69,28 +59,31 @@ void ReuseModel::count(int category, uint32_t age, int blocks) {
   if (!std::exchange(counted.active, true)) active_.push_back(category);
 }
 
-void ReuseModel::hit(int category, uint32_t age, int blocks) {
-  if (age >= kHorizon) return;
-  categories_[category].seen.hits[bin_of(age)] += blocks;
-  auto held = [&](float keep) { return std::clamp(keep - age, 0.f, 1.f); };
-  request_lead_ += blocks * (held(plan_[category]) - held(lru_age_));
-  if (age) request_hits_ += blocks;
+void ReuseModel::add(int category, int blocks) {
+  count(category, 0, blocks);
+  if (std::exchange(run_category_, category) != category) run_blocks_ = 0;
+  categories_[category].added += blocks;
+  categories_[category].added_squares += blocks * (2.f * run_blocks_ + blocks);
+  run_blocks_ += blocks;
+}
+
+void ReuseModel::remove(int category, uint32_t age, int blocks, bool hit) {
+  count(category, age, -blocks);
+  if (!hit || age >= kHorizon) return;
+  categories_[category].hits[bin_of(age)] += blocks;
+  request_returned_ |= age > 0;
 }
 
 void ReuseModel::end_request() {
-  float hits = std::exchange(request_hits_, 0), lead = std::exchange(request_lead_, 0);
-  returns_ += hits > 0;
-  returned_ += hits;
-  returned_squares_ += hits * hits;
-  lead_ += lead;
-  lead_variance_ += lead * lead;
+  returns_ += std::exchange(request_returned_, false);
+  run_blocks_ = 0;
 }
 
 void ReuseModel::age_cohorts() {
   ++now_;
   for (int index : active_) {
     Category& category = categories_[index];
-    for (int bin = 0; bin < kBins; ++bin) category.seen.exposure[bin] += category.idle[bin];
+    for (int bin = 0; bin < kBins; ++bin) category.exposure[bin] += category.idle[bin];
   }
   for (int bin = 0; bin < kBins && kEdges[bin + 1] <= int64_t{now_}; ++bin) {
     const auto& crossing = cohorts_[(now_ - kEdges[bin + 1]) % kHorizon];
@@ -103,14 +96,9 @@ void ReuseModel::age_cohorts() {
   cohorts_[now_ % kHorizon].fill(0);
 }
 
-// Scales `prior` by how many hits there were, around each age, for each one that it predicts.
-ReuseModel::Curve ReuseModel::refine(const Curve& prior, const Evidence& seen) const {
-  const float doubt = kPriorReturns * returned_squares_ / returned_;
-  Curve hits, expected, hazard;
-  for (int bin = 0; bin < kBins; ++bin) {
-    hits[bin] = seen.hits[bin];
-    expected[bin] = prior[bin] * seen.exposure[bin];
-  }
+// How many hits there were, around each age, for each one predicted.
+ReuseModel::Curve ReuseModel::surprise(const Evidence& seen) {
+  const auto& [hits, expected] = seen;
   Curve near_hits = hits, near_expected = expected;
   for (int step : {1, -1}) {
     float carried_hits = 0, carried_expected = 0;
@@ -118,18 +106,19 @@ ReuseModel::Curve ReuseModel::refine(const Curve& prior, const Evidence& seen) c
       near_hits[bin] += carried_hits;
       near_expected[bin] += carried_expected;
       // A busy age, such as that of a system prompt, must not drown its neighbours.
-      float say = std::min(1.f, 4 * doubt / (hits[bin] + expected[bin] + 1));
+      float say = std::min(1.f, kLoudest / (hits[bin] + expected[bin] + 1));
       carried_hits = kNeighbour * (carried_hits + say * hits[bin]);
       carried_expected = kNeighbour * (carried_expected + say * expected[bin]);
     }
   }
+  Curve ratio;
   for (int bin = 0; bin < kBins; ++bin)
-    hazard[bin] = prior[bin] * (near_hits[bin] + doubt) / (near_expected[bin] + doubt);
-  return hazard;
+    ratio[bin] = (near_hits[bin] + kPriorReturns) / (near_expected[bin] + kPriorReturns);
+  return ratio;
 }
 
 // A block must live through its quiet ages to reach its busy ones, so those are averaged.
-ReuseModel::Curve ReuseModel::worth_of(const Curve& hazard) {
+ReuseModel::Worth ReuseModel::worth_of(const Curve& hazard) {
   struct Span {
     float hits, time;
     int end;
@@ -146,16 +135,18 @@ ReuseModel::Curve ReuseModel::worth_of(const Curve& hazard) {
       span = {span.hits + spans[count - 1].hits, span.time + spans[count - 1].time, span.end};
     spans[count++] = span;
   }
-  Curve worth;
+  Worth worth{.span_ends = 1};
   for (int index = 0, bin = 0; index < count; ++index) {
     float level = std::log2(std::max(spans[index].hits / spans[index].time, kLeastHazard));
-    for (; bin < spans[index].end; ++bin) worth[bin] = level - kTilt * bin;
+    for (; bin < spans[index].end; ++bin) worth.level[bin] = level - kTilt * bin;
+    worth.span_ends |= 1 << bin;
   }
   return worth;
 }
 
 // The age at which `worth` falls to `price`.
-float ReuseModel::age_at(const Curve& worth, float price) {
+float ReuseModel::age_at(const Worth& of, float price) {
+  const Curve& worth = of.level;
   auto middle = [](int bin) { return (kEdges[bin] + kEdges[bin + 1]) / 2.f; };
   int bin = 0;
   for (float value : worth) bin += value > price;
@@ -172,30 +163,72 @@ float ReuseModel::blocks_under(const Curve& idle, float age) {
   return blocks;
 }
 
-void ReuseModel::fit() {
-  Evidence all;
-  std::array<Evidence, kRows> rows;
-  for (int index : active_) rows[index / kColumns].add(categories_[index].seen);
-  for (const Evidence& row : rows) all.add(row);
+// Where a block's worth peaks late, half the blocks kept to the peak earn more than all of them
+// kept for half as long.
+float ReuseModel::keep(int category, float lot) const {
+  float age = plan_[category];
+  uint32_t ends = categories_[category].worth.span_ends;
+  if (age >= kHorizon) return age;
+  int first = bin_of(age), last = first + 1;
+  while (!(ends >> first & 1)) --first;
+  while (!(ends >> last & 1)) ++last;
+  if (last == first + 1) return age;
+  return lot * (kEdges[last] - kEdges[first]) < age - kEdges[first] ? kEdges[last] : kEdges[first];
+}
+
+ReuseModel::Curve ReuseModel::pooled_hazard() const {
+  Curve hits{}, exposure{}, hazard;
+  float blocks = 0, runs = 0;
+  for (int index : active_) {
+    const Category& category = categories_[index];
+    for (int bin = 0; bin < kBins; ++bin) {
+      hits[bin] += category.hits[bin];
+      exposure[bin] += category.exposure[bin];
+    }
+    blocks += category.added;
+    runs += category.added / category.run();
+  }
   // An age that few blocks have reached is taken to be half as good as the one before.
-  const float run = returned_squares_ / returned_;
-  Curve pooled;
+  const float run = blocks / runs;
   float guess = 1;
   for (int bin = 0; bin < kBins; ++bin) {
-    pooled[bin] = (all.hits[bin] + run) / (all.exposure[bin] + run / guess);
-    guess = std::max(pooled[bin] / 2, kLeastHazard);
+    float weight =
+        std::min(run / guess, exposure[bin] / 4 + 4 * run * (kEdges[bin + 1] - kEdges[bin]));
+    hazard[bin] = (hits[bin] + weight * guess) / (exposure[bin] + weight);
+    guess = std::max(hazard[bin] / 2, kLeastHazard);
   }
+  return hazard;
+}
+
+// Each category starts from the hazard of all blocks, and is corrected by ever narrower evidence.
+void ReuseModel::fit() {
+  const Curve pooled = pooled_hazard();
   pooled_worth_ = worth_of(pooled);
-  for (int row = 0; row < kRows; ++row) {
-    Curve prior = refine(pooled, rows[row]);
-    for (int column = 0; column < kColumns; ++column) {
-      Category& category = categories_[row * kColumns + column];
-      if (category.active || !column)
-        category.worth = worth_of(refine(prior, category.seen));
-      else
-        category.worth = categories_[row * kColumns].worth;
+  std::array<Curve, kCategories> hazards;
+  for (int index : active_) hazards[index] = pooled;
+  auto correct_by = [&](auto group_of) {
+    std::array<Evidence, kCategories> groups;
+    std::array<std::optional<Curve>, kCategories> ratios;
+    for (int index : active_) {
+      const Category& category = categories_[index];
+      auto& [actual, expected] = groups[group_of(index)];
+      const float weight = 1 / category.run();
+      for (int bin = 0; bin < kBins; ++bin) {
+        actual[bin] += weight * category.hits[bin];
+        expected[bin] += weight * category.exposure[bin] * hazards[index][bin];
+      }
     }
-  }
+    for (int index : active_) {
+      auto& ratio = ratios[group_of(index)];
+      if (!ratio) ratio = surprise(groups[group_of(index)]);
+      for (int bin = 0; bin < kBins; ++bin) hazards[index][bin] *= (*ratio)[bin];
+    }
+  };
+  correct_by([](int index) { return index / kColumns; });
+  correct_by([](int index) { return index / (kRows * kColumns) * kColumns + index % kColumns; });
+  correct_by([](int index) { return index; });
+  for (Category& category : categories_) category.worth = pooled_worth_;
+  for (int index : active_) categories_[index].worth = worth_of(hazards[index]);
 }
 
 // Finds the price of room at which the blocks that are worth it just fill the tier.
@@ -233,20 +266,25 @@ void ReuseModel::next_epoch(float room) {
       plan_.fill(lru_age_);
       shares_.fill(1);
     }
-    const float kept = decay(kEvidenceLife, kEpochsPerFit);
-    for (int index : active_) {
-      Evidence& seen = categories_[index].seen;
-      // The floor keeps long-unused categories clear of slow subnormal arithmetic.
-      for (float& hits : seen.hits) hits = std::max(hits * kept, kLeastHazard);
-      for (float& exposure : seen.exposure) exposure = std::max(exposure * kept, kLeastHazard);
-    }
-    for (float* sum : {&returns_, &returned_, &returned_squares_}) *sum *= kept;
+    fade(std::exp2(-kEpochsPerFit / kEvidenceLife));
   }
-  trusted_ = informed && lead_ > (trusted_ ? 0 : kConfidence) * std::sqrt(lead_variance_);
-  const float kept = decay(kLeadLife, 1);
-  lead_ *= kept;
-  lead_variance_ *= kept * kept;
   age_cohorts();
+}
+
+void ReuseModel::doubt() { fade(kLeftInDoubt); }
+
+void ReuseModel::fade(float kept) {
+  // The floor keeps long-unused categories clear of slow subnormal arithmetic.
+  auto shrink = [&](float& sum) { sum = std::max(sum * kept, kLeastHazard); };
+  shrink(returns_);
+  for (int index : active_) {
+    Category& category = categories_[index];
+    std::ranges::for_each(category.hits, shrink);
+    std::ranges::for_each(category.exposure, shrink);
+    if (category.added < 1) continue;
+    shrink(category.added);
+    shrink(category.added_squares);
+  }
 }
 
 }  // namespace kvflow
