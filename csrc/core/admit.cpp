@@ -52,8 +52,12 @@ Outcome Books::place(Sequence& sequence, const Promise& promise, std::span<const
   if (!fits(promise, needs)) return Outcome::kNoRoom;
   std::vector<int> wanted, counts(groups());
   std::vector<std::pair<PageId, Tier>> sources;
+  // An attempt that fails is no use of a page. If it earned the page another write to the host,
+  // each retry could start one, and wait for it, for ever.
+  std::vector<PageId> written;
   for (const Need& need : needs) {
     const Page& page = pages[need.page];
+    if (page.written) written.push_back(need.page);
     ++counts[need.group];
     if (need.kind != Need::kShare || !page.on_device()) wanted.push_back(need.group);
     if (need.kind != Need::kCopy) continue;
@@ -72,6 +76,7 @@ Outcome Books::place(Sequence& sequence, const Promise& promise, std::span<const
     pages.mark_busy(id, tier, 1);
     pages.touch(id);
   }
+  for (PageId id : written) pages.set_written(id, true);
   std::vector<PageId> fresh;
   bool placed = allocate_all(wanted, fresh);
   if (placed) {
@@ -110,6 +115,7 @@ Outcome Books::place(Sequence& sequence, const Promise& promise, std::span<const
       charge(sequence, group, 0);
     }
   }
+  for (PageId id : written) pages.set_written(id, !placed);
   for (auto [id, tier] : sources) pages.mark_busy(id, tier, -1);
   if (placed) pages.write_ahead();
   return placed ? Outcome::kDone : Outcome::kBusy;

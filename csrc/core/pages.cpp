@@ -105,6 +105,12 @@ void Pages::touch(PageId id) {
   refile(id);
 }
 
+void Pages::set_written(PageId id, bool written) {
+  if (!pages_[id].live) return;
+  pages_[id].written = written;
+  refile(id);
+}
+
 void Pages::set_priority(NodeId node, uint8_t priority) {
   if (std::exchange(tree[node].priority, priority) == priority) return;
   for (size_t group = 0; group < groups.size(); ++group) {

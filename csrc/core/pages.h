@@ -71,6 +71,7 @@ class Pages {
   void hold(PageId id);
   void unhold(PageId id);
   void touch(PageId id);
+  void set_written(PageId id, bool written);
   void set_priority(NodeId node, uint8_t priority);
   // Whether a new request may be given this published page.
   bool usable(PageId id) const {
