@@ -214,7 +214,16 @@ void Pages::set_limit(Tier tier, int slabs) {
     // Promises come first: the end stays in service until they fit without it.
     if (slabs < pool.bound() && ledger.slack({}, change) < 0) return;
   }
+  bool had_host = has_host();
   pool.set_bound(slabs, claimed);
+  if (has_host() == had_host) return;
+  // Whether a page that is leaving the device must be written first has changed.
+  std::vector<PageId> leaving;
+  for (const Queue<PageId>* queue : {&dirty_, &waiting_, &clean_}) {
+    for (PageId id = queue->front; id != kNoPage; id = pages_[id].links[kDevice].next)
+      leaving.push_back(id);
+  }
+  for (PageId id : leaving) refile(id);
 }
 
 bool Pages::vacate(Tier tier) {
