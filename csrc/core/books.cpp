@@ -106,6 +106,8 @@ void Books::leave_device(Sequence& sequence) {
 }
 
 void Books::vacate(Sequence& sequence) {
+  // The caller of a mere lookup starts no copies, so none may be queued for it.
+  bool had_pages = sequence.residence != Residence::kNowhere;
   if (sequence.residence == Residence::kDevice) leave_device(sequence);
   drop_holds(sequence);
   for (Holding& holding : sequence.holdings) {
@@ -119,7 +121,7 @@ void Books::vacate(Sequence& sequence) {
   sequence.waits.clear();
   sequence.to_load.clear();
   set_tip(sequence, kNoNode);
-  pages.write_ahead();
+  if (had_pages) pages.write_ahead();
 }
 
 void Books::restart(Sequence& sequence) {
