@@ -204,6 +204,7 @@ class Request:
         self.books.restart(self.sequence)
         self.reuse_limit, self.placed = limit, False
         self.services.admission.enter(self, first=True)
+        self.services.advance()  # Another may be ahead of it, and want that room.
 
     async def look_up(self) -> None:
         archive = self.services.archive
