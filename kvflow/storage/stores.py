@@ -48,6 +48,7 @@ class _Save:
     stored: Mask
     on_staged: Callable[[], None] | None
     source_readers: int = 1
+    over: bool = False
 
     def release_source(self) -> None:
         self.source_readers -= 1
@@ -300,6 +301,7 @@ class Stores:
                 finally:
                     save.release_source()
         finally:
+            save.over = True
             del self._saving[ticket]
             self._repeat_touches()
         return np.zeros_like(save.stored) if self._is_void(save) else save.stored
@@ -347,7 +349,10 @@ class Stores:
         # Nothing yields between this test and the store's call, whose own `clear` covers the rest.
         if self._is_void(save):
             return np.zeros(len(pages), np.bool_)
-        return await store.write(pages, save.ranks[rows], pinned=save.pinned)
+        written = await store.write(pages, save.ranks[rows], pinned=save.pinned)
+        if save.pinned and save.over:  # Its owner was told that it failed, so would never unpin it.
+            await store.discard(pages.keys)
+        return written
 
     def _repeat_touches(self) -> None:
         """Apply each touch again, once the saves that were running at the time have ended."""
