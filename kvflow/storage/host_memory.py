@@ -16,6 +16,7 @@ from kvflow.storage.memory import check_size
 from kvflow.storage.views import Region, dense_strides
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_UNCHECKED_BYTES = 1 << 16  # Asking reads several files, which a growing table should not wait for.
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -51,7 +52,7 @@ def available_bytes() -> int:
 
 
 def check_available(size: int) -> None:
-    if size > (available := available_bytes()):
+    if size > _UNCHECKED_BYTES and size > (available := available_bytes()):
         raise DeviceError(
             f"cannot take {size:,} bytes of host memory, as only {available:,} are available; "
             'ask for a smaller size, or use device="meta" to keep the books without the bytes'
