@@ -31,19 +31,19 @@ def _number(*values: object) -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.sha256(ascii(values).encode()).digest()[:8]))
 
 
-def _mix(values: Hashes) -> Hashes:
+def mix(values: Hashes) -> Hashes:
     values = (values ^ values >> np.uint64(31)) * _ODD
     return values ^ values >> np.uint64(29)
 
 
-def _prefix_hashes(
+def prefix_hashes(
     tokens: Tokens, salt: Salt = None, adapter: str | None = None, media: Iterable[Media] = ()
 ) -> Hashes:
     """One number per token that depends on everything before it, as real KV does."""
     terms = np.asarray(tokens).astype(np.uint64) + (np.arange(len(tokens), dtype=np.uint64) << 32)
     for item in media:
         terms[item.start : item.start + 1] ^= _number(item.digest, item.length)
-    return _mix(np.cumsum(_mix(terms ^ _number(salt, adapter))))
+    return mix(np.cumsum(mix(terms ^ _number(salt, adapter))))
 
 
 @attrs.frozen(eq=False)
@@ -58,7 +58,7 @@ class _Buffer:
 
     def content(self, hashes: Hashes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
         size = math.prod(shape)
-        words = _mix(hashes ^ self.seed)[:, None] + np.arange(-(-size // 8), dtype=np.uint64) * _ODD
+        words = mix(hashes ^ self.seed)[:, None] + np.arange(-(-size // 8), dtype=np.uint64) * _ODD
         return words.view(np.uint8)[:, :size].reshape(len(hashes), *shape)
 
 
@@ -94,7 +94,7 @@ class FakeEngine:
 
         Recurrent state is left at the end, or after `accepted` of the new tokens.
         """
-        hashes = _prefix_hashes(tokens, **scope)
+        hashes = prefix_hashes(tokens, **scope)
         for buffer in self._buffers:
             table = cache.page_table(buffer.layer, draft=buffer.draft)
             self._run(buffer, cache, table, hashes, accepted)
@@ -109,7 +109,7 @@ class FakeEngine:
     ) -> None:
         """`forward` for each row, through the kernel tables."""
         hashes = [
-            _prefix_hashes(row, **(scopes[i] if scopes else {})) for i, row in enumerate(tokens)
+            prefix_hashes(row, **(scopes[i] if scopes else {})) for i, row in enumerate(tokens)
         ]
         for buffer in self._buffers:
             tables = batch.tables(buffer.layer, draft=buffer.draft)

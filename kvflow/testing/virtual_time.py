@@ -13,7 +13,7 @@ from kvflow.errors import KVFlowError
 Result = TypeVar("Result")
 
 _TURNS_PER_INSTANT = 20_000
-_THREAD_POLL_SECONDS = 0.002
+_THREAD_SECONDS = 2.0
 
 
 class StallError(KVFlowError, AssertionError):
@@ -27,6 +27,7 @@ class _Clock(selectors.SelectSelector):
         super().__init__()
         self.now = 0.0
         self.after_turn = after_turn
+        self.woken = False
         self._turns = 0
         self._threads = set(threading.enumerate())
 
@@ -40,17 +41,21 @@ class _Clock(selectors.SelectSelector):
                 raise StallError(f"the loop spins: {_TURNS_PER_INSTANT:,} turns, and no task waits")
             return []
         self._turns = 0
-        # A thread's work takes no virtual time. Its result is in the pipe before it ends.
-        while True:
-            working = not self._threads.issuperset(threading.enumerate())
-            if events := super().select(_THREAD_POLL_SECONDS if working else 0):
-                return events
-            if not working:
-                break
+        self._join_threads()
+        if self.woken:
+            self.woken = False
+            return super().select(0)
         if timeout is None:
             raise StallError("every task waits, and nothing is left that could wake one")
         self.now += timeout
         return []
+
+    def _join_threads(self) -> None:
+        """A thread's work takes no virtual time. One that lives on is left to itself."""
+        for thread in threading.enumerate():
+            if thread not in self._threads:
+                thread.join(_THREAD_SECONDS)
+                self._threads.add(thread)
 
 
 class _VirtualLoop(asyncio.SelectorEventLoop):
@@ -60,6 +65,10 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._virtual_clock.now
+
+    def call_soon_threadsafe(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
+        self._virtual_clock.woken = True
+        return super().call_soon_threadsafe(*arguments, **options)
 
 
 def run_in_virtual_time(

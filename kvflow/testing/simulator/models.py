@@ -1,0 +1,67 @@
+"""Random models, and settings that leave them barely enough room."""
+
+from __future__ import annotations
+
+from random import Random
+from typing import Any
+
+import attrs
+
+from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
+from kvflow.core.capacity import Capacity
+from kvflow.core.layout import Layout
+from kvflow.model import Attention, LatentAttention, Layer, ModelSpec, NoCache, Recurrent
+
+
+def _layer(random: Random, block: int) -> Layer:
+    kind = random.choice(("full", "full", "window", "window", "state"))
+    if kind == "state":
+        return Recurrent(random.choice((8, 24, 64, 200)))
+    options: dict[str, Any] = {"dtype": random.choice(("uint8", "float16", "float4_e2m1fn"))}
+    if kind == "window":
+        options["window"] = random.randint(1, 3 * block + 1)
+        options["sinks"] = random.choice((0, 0, 1, block, block + 1))
+    if random.random() < 0.1:
+        options["values_per_scale"] = 2
+    if random.random() < 0.3:
+        return LatentAttention(random.choice((4, 6, 16)), **options)
+    return Attention(random.choice((1, 2)), random.choice((2, 4)), **options)
+
+
+def _model(random: Random, name: str, block: int, layers: int) -> ModelSpec:
+    chosen = [_layer(random, block) for _ in range(layers)]
+    if random.random() < 0.05:
+        chosen.insert(0, NoCache())
+    return ModelSpec(name, chosen, max_length=random.choice((None, *[8 * block + 1] * 5)))
+
+
+def random_config(random: Random, device: object) -> tuple[Config, int]:
+    """A config, and the length of the longest requests to send."""
+    block = random.choice((1, 2, 3, 4, 4, 8, 16))
+    length = random.randint(block + 1, 7 * block + 2)
+    speculative = random.random() < 0.3
+    has_draft = speculative and random.random() < 0.5
+    config = Config(
+        _model(random, "target", block, random.choice((1, 1, 2, 2, 2, 3))),
+        draft_model=_model(random, "draft", block, 1) if has_draft else None,
+        device=device,
+        tokens_per_block=block,
+        max_chunk_tokens=random.randint(max(1, length // 3), length + block),
+        draft_tokens=random.randint(0, block + 1) if speculative else 0,
+        extra_tokens=random.choice((0, 1, block)) if speculative else 0,
+        layout=random.choice(("NHD", "HND")),
+        eviction=random.choice(EVICTION_POLICIES),
+        admission=random.choice((ADMISSION_POLICIES[0], *ADMISSION_POLICIES)),
+    )
+    layout = Layout(config)
+    least = layout.carve(0)
+    capacity = Capacity(config, layout, least)
+    needed = capacity.slabs_for(capacity.pages_needed(length))
+    slabs = 1 + round(needed * random.choice((1, 1, 1.3, 2, 2, 3, 6))) + random.choice((0, 0, 1))
+    size = slabs * least.slab_bytes
+    while not Capacity(config, layout, layout.carve(size)).max_sequence_length:
+        size += least.slab_bytes
+    host = random.choice((0, 0, size // 3, size, 3 * size))
+    if host and not layout.carve(host).slabs:
+        host = 0
+    return attrs.evolve(config, device_size=size, host_size=host), length

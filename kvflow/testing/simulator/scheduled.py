@@ -1,0 +1,156 @@
+"""Clients of the real scheduler, and the engine loop that runs its steps."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import attrs
+
+from kvflow.cache import Cache
+from kvflow.errors import AuditError, EngineError, InvalidStateError, RequestTooLargeError
+from kvflow.scheduler import Scheduler, Step
+from kvflow.testing.engine import WrongBytesError
+from kvflow.testing.simulator.streams import Bytes, Row
+from kvflow.testing.simulator.world import TICK, Job, World
+
+
+@attrs.frozen(eq=False)
+class _Payload:
+    job: Job
+    content: Bytes
+
+
+class ScheduledLoad:
+    def __init__(self, world: World) -> None:
+        self._world, self._random, self._stream = world, world.random, world.streams[0]
+        self._budget = self._random.randint(max(2, world.length // 2), 2 * world.length)
+        self._scheduler = Scheduler(
+            world.manager,
+            max_batch_size=self._random.choice((1, 2, 3, 8, 8)),
+            max_batch_tokens=self._budget,
+            ageing_steps=self._random.choice((1, 256)),
+            min_shared_tokens=self._random.choice((1, world.config.tokens_per_block, 64)),
+            fixed_tables=world.chance(0.1) and world.manager.max_sequence_length < 1000,
+        )
+        self._clients = self._random.randint(2, 6)
+        self._overlaps = world.chance(0.5)
+        self._failed_a_step = self._stopped = False
+
+    async def run(self) -> None:
+        world = self._world
+        async with self._scheduler as scheduler:
+            for _ in range(self._clients):
+                world.spawn(self._client()).add_done_callback(self._client_left)
+            try:
+                async for step in scheduler:
+                    await self._run_from(step)
+            finally:
+                self._stopped = True
+        stats = scheduler.stats()
+        for event in ["preempted to a lower tier"] * stats.suspensions + ["dropped"] * stats.drops:
+            world.note(event)
+
+    def _client_left(self, _: object) -> None:
+        self._clients -= 1
+        if not self._clients:
+            self._scheduler.close()
+
+    async def _client(self) -> None:
+        world = self._world
+        await asyncio.sleep(TICK * self._random.choice((0, 0, 1, 3, 8)))
+        if world.chance(0.15) and (task := asyncio.current_task()):
+            world.later(10, task.cancel)
+        try:
+            await self._generate(world.job())
+        except EngineError as error:
+            if not self._failed_a_step and not world.excuses(error.__cause__ or error):
+                raise
+        except RequestTooLargeError:
+            if not any(event == "resize" for _, event, _ in world.record):
+                raise
+        except InvalidStateError:
+            if not self._stopped:  # The engine's task answers for why it stopped.
+                raise
+
+    async def _generate(self, job: Job) -> None:
+        world = self._world
+        if job.prompt_length > 4 and world.chance(0.5):  # Longer outputs, for more preemption.
+            shortest = max([item.start + 1 for item in job.scope.get("media", ())], default=1)
+            job = attrs.evolve(job, prompt_length=max(shortest, job.prompt_length - 4))
+        payload = _Payload(job, world.engine.content(job.tokens, 0, job.scope))
+
+        async def fill(cache: Cache) -> None:
+            await asyncio.sleep(world.delay())
+            world.engine.fill(cache, payload.content)
+
+        may_fill = job.prompt_length > 1 and job.new_tokens and "media" not in job.scope
+        stop = [0] if world.chance(0.1) else []
+        generation = self._scheduler.submit(
+            job.prompt,
+            max_new_tokens=job.new_tokens,
+            priority=self._random.choice((0, 0, 1, -1)),
+            stop_tokens=stop,
+            payload=payload,
+            prefilled=fill if may_fill and world.chance(0.1) else None,
+            **job.scope,
+        )
+        world.note("submit", (generation.request_id, job))
+        async with generation:
+            received = [token async for token in generation]
+        expected = job.tokens[job.prompt_length :]
+        if stop and stop[0] in expected:
+            expected = expected[: expected.index(stop[0]) + 1]
+        if received != expected:
+            raise WrongBytesError(f"{generation.request_id} got {received}, not {expected}")
+        world.note("generated", generation.request_id)
+
+    async def _run_from(self, step: Step | None) -> None:
+        world = self._world
+        if step and world.chance(0.01):
+            world.note("failed step")
+            self._failed_a_step = True
+            await step.fail(ArithmeticError())
+            return
+        report = self._launch(step)
+        while step is not None:
+            following = await step.prepare_next() if self._overlaps and world.chance(0.8) else None
+            next_report = self._launch(following)
+            if delay := world.delay():
+                await asyncio.sleep(delay)
+            await step.report(**report)
+            step, report = following, next_report
+
+    def _launch(self, step: Step | None) -> dict[str, Any]:
+        """Queue the step's pass. Returns the arguments of its report."""
+        if step is None:
+            return {}
+        world, tokens = self._world, step.tokens.tolist()
+        if not 0 < len(tokens) <= self._budget:
+            raise AuditError(f"a step has {len(tokens)} tokens; the budget is {self._budget}")
+        rows, report = [], {"sampled": [], "accepted": [], "drafts": []}  # type: ignore[var-annotated]
+        columns = step.counts, step.draft_counts, step.samples, step.carried
+        for generation, cache, count, drafts, samples, carried in zip(
+            step.requests, step.batch.caches, *(one.tolist() for one in columns), strict=True
+        ):
+            truth, start = generation.payload.job.tokens, cache.committed_tokens
+            given, tokens = tokens[:count], tokens[count:]
+            right = 0
+            while right < count and (carried >= 0 or given[right] == truth[start + right]):
+                right += 1
+            if right < count - drafts:
+                raise WrongBytesError(f"{cache!r} was given a token that is not its own")
+            end = start + right
+            rows.append(Row(cache, generation.payload.content, end, start + count))
+            if samples:
+                guesses = truth[end + 1 : end + 1 + world.config.draft_tokens]
+                if guesses and world.chance(0.4):
+                    guesses[self._random.randrange(len(guesses))] += 1
+                report["sampled"].append(truth[end])
+                report["accepted"].append(right - (count - drafts))
+                report["drafts"].append(guesses)
+        world.note("scheduled step", [(row.cache.request_id, row.end) for row in rows])
+        world.engine.launch(self._stream, rows, step.batch if world.chance(0.3) else None)
+        if world.chance(0.5):
+            self._stream.run_until(self._stream.launched)
+        return report
