@@ -19,7 +19,7 @@ from kvflow.storage.stores import Stores
 
 REMOTE = 3  # In the result of Stores.load.
 _WRITERS = 3
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 32 << 20
 _PATIENCE = 1.0  # Seconds for which a backlog of writes may hold up requests.
 _DEPTH_BITS = 20
 

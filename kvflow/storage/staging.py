@@ -12,7 +12,7 @@ import numpy as np
 
 from kvflow.storage.store import ALIGNMENT, Numbers, Pages
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 8 << 20  # Each piece costs the event loop about as much, whatever its size.
 _PIECE_PAGES = 256
 _PIECES = 8
 

@@ -93,9 +93,9 @@ async def load(stores, numbers, sizes=5000):
 
 
 async def test_more_than_the_staging_holds_goes_down_and_comes_back(tmp_path):
-    sizes = [17, 5 * MIB + 3, 70_001, MIB, 4096] * 12
+    sizes = [17, 5 * MIB + 3, 70_001, 7 * MIB, 4096] * 12
     async with running(FaultyStore(tmp_path), largest_page=max(sizes)) as (stores, device):
-        assert device.host_memory[0].size == 64 * MIB < sum(sizes)
+        assert device.host_memory[0].size == 128 * MIB < sum(sizes)
         assert all(await save(stores, range(60), sizes))
         assert await load(stores, range(61), [*sizes, 9]) == [2] * 60 + [0]
         counters = stores.counters()["disk"]
