@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import importlib.util
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -152,7 +153,7 @@ def _is_clustered(client: Any) -> bool:
 
 @contextlib.contextmanager
 def remote_limit(client: Any, host: Memory, page_bytes: int) -> Iterator[Limit]:
-    """One value for each page, under names that nobody else has."""
+    """One value for each page, pipelined, under names that nobody else has."""
     data, prefix = _bytes_of(host), f"kvflow:bench:{secrets.token_hex(16)}"
     starts = range(0, len(data), page_bytes)
     per_trip = max(1, _BYTES_PER_CALL // page_bytes)
@@ -170,7 +171,8 @@ def remote_limit(client: Any, host: Memory, page_bytes: int) -> Iterator[Limit]:
 
     read = partial(for_each_page, lambda pipeline, name, _: pipeline.get(name))
     remove = partial(for_each_page, lambda pipeline, name, _: pipeline.unlink(name))
+    parser = "C" if importlib.util.find_spec("libvalkey") else "Python"  # It bounds the reads.
     try:
-        yield Limit("bare client, pipelined", partial(for_each_page, put), read, remove)
+        yield Limit(f"bare client, {parser} parser", partial(for_each_page, put), read, remove)
     finally:
         remove()
