@@ -78,7 +78,7 @@ class Cache:
     @property
     def history(self) -> tuple[Transition, ...]:
         """Its latest transitions, oldest first."""
-        return tuple(self._request.history)
+        return tuple(map(Transition._make, self._request.history))
 
     @property
     def prompt_tokens(self) -> int:

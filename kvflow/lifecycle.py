@@ -19,6 +19,8 @@ class State(enum.StrEnum):
     DRAINING = "draining"
     RELEASED = "released"
 
+    __hash__ = str.__hash__  # Enum's own is slow, and differs from that of the equal text.
+
 
 @attrs.frozen
 class Edge:
@@ -66,10 +68,10 @@ class _Transition(AsyncTransition):
     async def execute(self, event_data: Any) -> bool:  # type: ignore[override]
         machine, request = event_data.machine, event_data.model
         for condition in self.conditions:
-            if not await condition.check(event_data):  # type: ignore[misc]
+            if not getattr(request, condition.func)():  # type: ignore[arg-type]
                 return False
         await machine.callbacks(self.before, event_data)
-        machine.set_state(self.dest, request)
+        request.state = machine.states[self.dest].value
         request.moved(event_data.event.name, event_data.state.value)
         return True
 
@@ -79,8 +81,8 @@ class _Event(AsyncEvent):
 
     async def _trigger(self, event_data: Any) -> bool:  # type: ignore[override]
         state = event_data.model.state
-        event_data.state = self.machine.get_state(state)
-        for transition in self.transitions.get(state.name, ()):
+        event_data.state = self.machine.states[state._name_]
+        for transition in self.transitions.get(state._name_, ()):
             if await transition.execute(event_data):
                 return True
         raise illegal(self.name, state)
@@ -96,8 +98,8 @@ class _Machine(AsyncMachine):
         for name in funcs:
             await getattr(event_data.model, name)()
 
-    async def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> bool:  # type: ignore[override]
-        return await func()
+    def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> Awaitable[bool]:  # type: ignore[override]
+        return func()
 
 
 def machine_options() -> dict[str, Any]:
@@ -125,7 +127,7 @@ _EVENTS = _Machine(model=None, **machine_options()).events
 
 
 def allows(state: State, event: str) -> bool:
-    return state.name in _EVENTS[event].transitions
+    return state._name_ in _EVENTS[event].transitions
 
 
 def trigger(request: Any, event: str) -> Coroutine[Any, Any, bool]:

@@ -14,7 +14,13 @@ Pages::Pages(const Settings& settings)
       write_ahead_bytes_(settings.write_ahead_bytes),
       held_(groups.size()),
       claimed_cursor_(groups.size()) {
-  pages_.cover(kNoPage);
+  // Beyond this the records are faulted in as they are needed.
+  constexpr int64_t kPreparedTokens = 8 << 20;
+  int64_t expected =
+      int64_t{settings.device.slabs} * std::ranges::min(settings.device.pages_per_slab);
+  expected = std::min(expected, kPreparedTokens / std::max(settings.block_tokens, 16));
+  pages_.prepare(expected);
+  tree.prepare(expected / groups.size());
   pages_[kNoPage] = Page{};
   pages_[kNoPage].slot[kDevice] = 0;
   if (settings.eviction == "adaptive")

@@ -7,6 +7,12 @@ namespace kvflow {
 PrefixTree::PrefixTree(int block_tokens, int groups)
     : block_tokens_(block_tokens), groups_(groups), tokens_(block_tokens), pages_(groups) {}
 
+void PrefixTree::prepare(size_t nodes) {
+  nodes_.prepare(nodes);
+  tokens_.prepare(nodes);
+  pages_.prepare(nodes);
+}
+
 NodeId PrefixTree::new_node() {
   NodeId id = ids_.take();
   nodes_.cover(id);

@@ -24,6 +24,7 @@ struct Node {
 class PrefixTree {
  public:
   PrefixTree(int block_tokens, int groups);
+  void prepare(size_t nodes);
 
   Node& operator[](NodeId id) { return nodes_[id]; }
   const Node& operator[](NodeId id) const { return nodes_[id]; }

@@ -1,6 +1,8 @@
 // Flat storage for the records that exist once per page or block.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -30,15 +32,29 @@ class Table {
   // Makes room for `id`. New rows are not initialised, and references are invalidated.
   void cover(Id id) {
     size_t index = static_cast<size_t>(id);
-    if (index < capacity_) return;
-    size_t capacity = 2 * index + 64;
+    if (index >= capacity_) [[unlikely]]
+      grow(2 * index + 64);
+  }
+
+  // Takes the page faults of an empty table's first rows now, so that no request does.
+  void prepare(size_t rows) {
+    grow(rows + 64);
+    size_t bytes = capacity_ * width_ * sizeof(T);
+    constexpr uintptr_t kHugePage = 2 << 20;
+    uintptr_t start = reinterpret_cast<uintptr_t>(data_);
+    uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+    for (size_t at = 0; at < bytes; at += 4096) reinterpret_cast<volatile char*>(data_)[at] = 0;
+  }
+
+ private:
+  void grow(size_t capacity) {
     void* grown = std::realloc(data_, capacity * width_ * sizeof(T));
     if (!grown) throw std::bad_alloc();
     data_ = static_cast<T*>(grown);
     capacity_ = capacity;
   }
 
- private:
   T* data_ = nullptr;
   size_t width_, capacity_ = 0;
 };

@@ -79,11 +79,12 @@ class Admission:
 
     def pump(self) -> None:
         """Admit for as long as the first in line fits. Called whenever room may have appeared."""
-        if self._pumping:
+        if self._pumping or not (self._arriving or self._returning or self._to_host):
             return
         self._pumping = True
         try:
-            self._finish_host_spills()
+            if self._to_host:
+                self._finish_host_spills()
             while (request := self.head) is not None and self.try_admit(request):
                 self.leave(request)
                 request.signal.notify()

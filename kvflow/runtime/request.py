@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
+
+import attrs
 
 from kvflow import lifecycle
 from kvflow._native import core
@@ -20,6 +23,7 @@ from kvflow.storage.device import Stream
 from kvflow.storage.store import Keys
 
 _HISTORY = 32
+_NOTHING_REUSED = (0, 0, 0, 0)  # Tokens from the device, the host, the disk and the remote tier.
 _REMATCHES = 3  # After this many failed loads a request goes on with no hit.
 
 
@@ -32,52 +36,69 @@ class Transition(NamedTuple):
     destination: State
 
 
+Move = tuple[float, str, State, State]
+
+
 class _Superseded(Exception):
     """The request ended while a handler waited. The handler holds nothing, so it just stops."""
 
 
+@attrs.define(eq=False, repr=False, on_setattr=attrs.setters.NO_OP)
 class Request:
     """Its pages and its promise are in the books alone, so one call gives everything back."""
 
-    def __init__(
-        self,
-        services: Services,
-        sequence: core.Sequence,
-        request_id: str | None,
-        *,
-        step: int | None = None,
-        counted: bool = True,
-    ) -> None:
-        self.services, self.books, self.sequence = services, services.books, sequence
-        self.rows = core.Rows([sequence])
-        self.number = next(services.numbers)
-        self.id = f"request-{self.number}" if request_id is None else request_id
-        self.state = lifecycle.INITIAL
-        self.pending: str | None = None  # The event whose handler is waiting.
-        self.ended = False
-        self.error: KVFlowError | None = None
-        self._cause = ""
-        self.signal = Signal()
-        self.history: deque[Transition] = deque(maxlen=_HISTORY)
-        self.stream = services.config.stream
-        self.step, self.counted = step, counted
-        self.reuse_limit: int | None = None  # Set while its position is still to be matched.
-        self.looked_up = False
-        self.reused = [0, 0, 0, 0]
-        self.secret: bytes | None = None  # Names its pages in a store, while they are only there.
-        self.stored_tokens = 0
-        self.stored_keys: Keys | None = None
-        self.caller_fills = False
-        self.prefetching = False
-        self.placed = False  # It has its room, and its pages are on their way.
-        self.admitted_before = False
-        self._remote_share = 0.0
-        self.shortfall = 0
-        self.loading = False
-        self._fences: tuple[int, ...] = ()
-        self._swept = False
+    services: Services
+    sequence: core.Sequence
+    request_id: str | None
+    step: int | None = None
+    """The largest reserve that it is promised after its prompt."""
+    counted: bool = True
+    caller_fills: bool = False
+    prefetching: bool = False
+
+    state: State = lifecycle.INITIAL
+    pending: str | None = None
+    """The event whose handler is running."""
+    ended: bool = False
+    error: KVFlowError | None = None
+    signal: Signal = attrs.Factory(Signal)
+    history: deque[Move] = attrs.Factory(partial(deque, (), _HISTORY))
+
+    reuse_limit: int | None = None
+    """Set while its position is still to be matched."""
+    looked_up: bool = False
+    shortfall: int = 0
+    placed: bool = False
+    """It has its room, and its pages are on their way."""
+    loading: bool = False
+    admitted_before: bool = False
+    reused: tuple[int, ...] = _NOTHING_REUSED
+
+    secret: bytes | None = None
+    """Names its pages in a store, while they are only there."""
+    stored_tokens: int = 0
+    stored_keys: Keys | None = None
+
+    _remote_share: float = 0.0
+    _fences: tuple[int, ...] = ()
+    _cause: str = ""
+    _swept: bool = False
+
+    books: core.Books = attrs.field(init=False)
+    rows: core.Rows = attrs.field(init=False)
+    number: int = attrs.field(init=False)
+    stream: Stream = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        services = self.services
+        self.books, self.rows = services.books, core.Rows([self.sequence])
+        self.number, self.stream = next(services.numbers), services.config.stream
         services.requests[self] = None
-        services.totals.created += counted
+        services.totals.created += self.counted
+
+    @property
+    def id(self) -> str:
+        return f"request-{self.number}" if self.request_id is None else self.request_id
 
     # What callers use.
 
@@ -112,7 +133,7 @@ class Request:
         if self.ended:
             return
         self.ended, self.error = True, error
-        self._cause = cause or repr(error)
+        self._cause = cause
         self.pending = event
         self.sequence.running = False
         self.services.tasks.run(self._drain(event))
@@ -199,7 +220,8 @@ class Request:
 
     def match_again(self, limit: int) -> None:
         """Give the hit back and take its place at the front of the line, in one step."""
-        self._count_reuse([0, 0, 0, 0])
+        self._count_reuse(_NOTHING_REUSED)
+        self._discard_stored()
         self.services.admission.leave(self)
         self.books.restart(self.sequence)
         self.reuse_limit, self.placed = limit, False
@@ -249,7 +271,7 @@ class Request:
 
     def moved(self, event: str, source: State) -> None:
         services = self.services
-        self.history.append(Transition(services.tiers.clock(), event, source, self.state))
+        self.history.append((services.tiers.clock(), event, source, self.state))
         if self.counted:
             services.totals.transitions[source, event, self.state] += 1
         if tracing():
@@ -291,15 +313,18 @@ class Request:
             admission.leave(self)  # It was only parked.
             return
         if not self.placed and self not in admission:
-            await self.look_up()
-            if self.ended:
-                raise _Superseded
+            if services.archive:
+                await self.look_up()
+                if self.ended:
+                    raise _Superseded
             admission.enter(self)
         failures = 0
         while True:
-            await self._await_admission()
-            await self._until(lambda: not books.waiting(sequence), services.tiers.changed)
-            if await self._load() and not books.damaged(sequence):
+            if not self.placed:
+                await self._await_admission()
+            if self.ended or books.waiting(sequence):
+                await self._until(lambda: not books.waiting(sequence), services.tiers.changed)
+            if (not services.archive or await self._load()) and not books.damaged(sequence):
                 break
             if self.reuse_limit is None:
                 raise PageLostError(
@@ -314,12 +339,10 @@ class Request:
         if self.reuse_limit is not None:
             device, host, stored = sequence.reused
             remote = round(stored * self._remote_share)
-            self._count_reuse([device, host, stored - remote, remote])
+            self._count_reuse((device, host, stored - remote, remote))
         self.reuse_limit, self.placed, self.admitted_before = None, False, True
 
     async def _await_admission(self) -> None:
-        if self.placed:
-            return
         totals, clock = self.services.totals, self.services.tiers.clock
         started = clock()
         totals.waits += self.counted
@@ -358,8 +381,8 @@ class Request:
             self.services.archive.discard(self.stored_keys)
         self.secret = self.stored_keys = None
 
-    def _count_reuse(self, reused: list[int]) -> None:
-        if self.counted:
+    def _count_reuse(self, reused: tuple[int, ...]) -> None:
+        if self.counted and reused != self.reused:
             totals = self.services.totals.reused_tokens
             for tier, tokens in enumerate(reused):
                 totals[tier] += tokens - self.reused[tier]
@@ -390,12 +413,13 @@ class Request:
             await detach()
             while not self._quiet():
                 await services.tiers.changed.wait()
-        if self.history[-1].event == "fail":
+        _, event, source, _ = self.history[-1]
+        if event == "fail":
             log.warning(
                 "request failed",
                 request_id=self.id,
-                error=self._cause,
-                failed_in=self.history[-1].source.value,
+                error=self._cause or repr(self.error),
+                failed_in=source.value,
                 released_pages=sum(sequence.held()),
             )
         services.tiers.tell_time()
