@@ -195,6 +195,20 @@ async def test_suspension_and_offload_at_every_step(model):
         await paged.answer(cache, prompt, 8, go_down_and_come_back)
 
 
+async def test_a_scheduler_that_preempts_gives_the_same_tokens(model):
+    prompts = [text(9) + text(n, seed=n) for n in range(1, 9)]
+    settings = {"admission": "max_utilization", "device_size": "100 tokens"}
+    async with serving(model, **settings) as (paged, manager), kvflow.Scheduler(manager) as steps:
+        generations = [steps.submit(prompt, max_new_tokens=30) for prompt in prompts]
+        while steps.stats().finished < len(prompts):
+            step = await steps.next_step()
+            logits = await paged.forward(step.batch, step.tokens)
+            await step.report(logits.argmax(-1).numpy()[step.samples])
+        assert steps.stats().suspensions
+    for prompt, generation in zip(prompts, generations, strict=True):
+        assert generation.tokens == generated(model, prompt, 30)[0]
+
+
 async def test_a_window_keeps_only_its_own_pages():
     prompt = text(60)
     async with (
@@ -397,6 +411,13 @@ async def test_bad_tokens_are_refused_and_change_nothing(model):
         with pytest.raises(kvflow.InvalidArgumentError, match="no tokens"):
             await paged.extend(cache, [])
         await paged.answer(cache, prompt, 3)
+
+
+async def test_running_other_tokens_than_the_prompt_ends_the_request(model):
+    async with serving(model) as (paged, manager), manager.request(text(5)) as cache:
+        with pytest.raises(kvflow.InvalidArgumentError, match="not the prompt's"):
+            await paged.extend(cache, text(5, 1))
+        assert cache.state == "released"
 
 
 @pytest.mark.parametrize(

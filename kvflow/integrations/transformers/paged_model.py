@@ -115,7 +115,11 @@ class PagedModel:
             chunk, ids = ids[:count], ids[count:]
             await cache.reserve(len(chunk))
             logits = await self.forward(batch, chunk)
-            await cache.commit(chunk)
+            try:
+                await cache.commit(chunk)
+            except InvalidArgumentError:
+                cache.cancel()  # Its recurrent state has taken in tokens that are not its own.
+                raise
         return logits[0]
 
     def _read(self, tokens: Tokens) -> NDArray[np.int64]:
