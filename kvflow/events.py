@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
 import anyio
@@ -33,7 +34,7 @@ class Stored:
     group: str
     hashes: tuple[int, ...]
     parent_hash: int | None
-    tokens: tuple[int, ...] = attrs.field(repr=False)  # Prompts stay out of logs.
+    tokens: Sequence[int] = attrs.field(repr=False, hash=False)  # Prompts stay out of logs.
     adapter: str | None
 
 
@@ -209,5 +210,5 @@ def _runs(tier: str, group: str, blocks: list[_BlockEvent]) -> Iterator[Stored]:
             run.append(below[0])
             starts += below[1:]
         *_, parent, _, scope = run[0]
-        tokens = tuple(itertools.chain.from_iterable(map(_tokens, run)))
+        tokens = array.array("i", b"".join(map(_tokens, run)))
         yield Stored(tier, group, tuple(map(_hash, run)), parent or None, tokens, adapter_of(scope))

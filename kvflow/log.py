@@ -8,7 +8,20 @@ import structlog
 _standard = logging.getLogger("kvflow")
 _standard.addHandler(logging.NullHandler())
 
-log: Any = structlog.wrap_logger(_standard)
+_plain = structlog.wrap_logger(
+    _standard, [structlog.processors.KeyValueRenderer(key_order=["event"])]
+)
+_configured = structlog.wrap_logger(_standard)
+
+
+class _Log:
+    """Renders with the application's structlog processors if it has any, and else as key=value."""
+
+    def __getattr__(self, level: str) -> Any:
+        return getattr(_configured if structlog.is_configured() else _plain, level)
+
+
+log = _Log()
 
 
 def tracing() -> bool:

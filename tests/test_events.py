@@ -71,7 +71,7 @@ def index_of(events):
                 continue
             assert key not in index
             parent = event.hashes[n - 1] if n else event.parent_hash
-            index[key] = parent, event.tokens[n * BLOCK : (n + 1) * BLOCK]
+            index[key] = parent, tuple(event.tokens[n * BLOCK : (n + 1) * BLOCK])
     return index
 
 

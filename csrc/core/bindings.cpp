@@ -111,9 +111,10 @@ std::vector<int> commit(Books& books, Rows rows, std::span<const int> counts, co
 nb::list event_list(const std::vector<BlockEvent>& events) {
   nb::list listed;
   for (const BlockEvent& event : events) {
-    listed.append(nb::make_tuple(event.stored, static_cast<int>(event.tier), event.group,
-                                 event.hash, event.parent_hash, event.tokens,
-                                 nb::bytes(event.scope.data(), event.scope.size())));
+    listed.append(nb::make_tuple(
+        event.stored, static_cast<int>(event.tier), event.group, event.hash, event.parent_hash,
+        nb::bytes(event.tokens.data(), event.tokens.size() * sizeof(Token)),
+        nb::bytes(event.scope.data(), event.scope.size())));
   }
   return listed;
 }

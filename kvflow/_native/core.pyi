@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 _Keys = NDArray[np.uint8]
 _Numbers = NDArray[np.uint64]
 _Ranges = tuple[_Keys, _Numbers, _Numbers]  # keys, offsets, sizes
-# stored, tier, group, hash, parent's hash (0 for a first block), tokens, scope
-_BlockEvent = tuple[bool, int, int, int, int, list[int], bytes]
+# stored, tier, group, hash, parent's hash (0 for a first block), tokens as int32, scope
+_BlockEvent = tuple[bool, int, int, int, int, bytes, bytes]
 
 def read_tokens(source: Any, /) -> NDArray[np.int32]: ...
 def read_counts(counts: Any, rows: int, /) -> NDArray[np.int32]: ...

@@ -186,7 +186,7 @@ class _Publisher:
             "type": "BlockStored",
             **place,
             "parent_block_hash": event.parent_hash,
-            "token_ids": event.tokens,
+            "token_ids": list(event.tokens),
             "block_size": self._manager.config.tokens_per_block,
             "lora_id": None,
             "lora_name": event.adapter and _utf8(event.adapter).decode(),
