@@ -74,19 +74,22 @@ class Archive:
         keys, offsets, sizes = ranges
         return Pages(keys, offsets + np.uint64(self._tiers.address(tier)), sizes)
 
-    async def look_up(self, sequence: core.Sequence, limit: int) -> None:
-        """Note on `sequence` which pages of its first `limit` tokens a store has."""
-        blocks, groups = -(-limit // self._block), len(self._tiers.layout.groups)
-        keys = self._books.block_keys(sequence, blocks)
-        in_memory = self._books.probe(sequence, limit)
-        if in_memory >= min(limit, len(keys) // groups * self._block):
-            return
+    async def look_up(self, sequence: core.Sequence, limit: int) -> int:
+        """Note on `sequence` which pages of its first `limit` tokens a store has.
+
+        If memory has all that a store could, none is asked, and this returns that many tokens.
+        """
+        storable = min(limit, sequence.known // self._block * self._block)
+        if self._books.probe(sequence, limit) >= storable:
+            return storable
+        keys = self._books.block_keys(sequence, -(-limit // self._block))
         clears = self._clears_ended
         if "remote" in self.names:
             await detach()
         found = await self.stores.lookup(keys)
         if self._clears_begun == clears:
             sequence.set_stored(np.ascontiguousarray(found))
+        return 0
 
     async def load_hit(self, sequence: core.Sequence) -> NDArray[np.uint8]:
         """The tier that each missing page came from, or 0."""

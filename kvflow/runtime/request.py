@@ -79,6 +79,8 @@ class Request:
     stored_tokens: int = 0
     stored_keys: Keys | None = None
 
+    _counted_on: int = 0
+    """The hit in memory on whose account no store was asked."""
     _remote_share: float = 0.0
     _fences: tuple[int, ...] = ()
     _cause: str = ""
@@ -233,7 +235,7 @@ class Request:
         if archive and self.reuse_limit and not self.looked_up:
             self.loading = True
             try:
-                await archive.look_up(self.sequence, self.reuse_limit)
+                self._counted_on = await archive.look_up(self.sequence, self.reuse_limit)
             finally:
                 self.loading, self.looked_up = False, True
                 self.services.advance()  # Whoever called try_resume is watching for this.
@@ -324,6 +326,8 @@ class Request:
                 await self._await_admission()
             if self.ended or books.waiting(sequence):
                 await self._until(lambda: not books.waiting(sequence), services.tiers.changed)
+            if sequence.committed < self._counted_on and await self._find_evicted_hit():
+                continue
             if (not services.archive or await self._load()) and not books.damaged(sequence):
                 break
             if self.reuse_limit is None:
@@ -341,6 +345,17 @@ class Request:
             remote = round(stored * self._remote_share)
             self._count_reuse((device, host, stored - remote, remote))
         self.reuse_limit, self.placed, self.admitted_before = None, False, True
+
+    async def _find_evicted_hit(self) -> bool:
+        """Memory lost part of the hit while it queued. Returns whether the stores have more."""
+        self.looked_up = False
+        await self.look_up()
+        if self.ended:
+            raise _Superseded
+        self._counted_on, limit = 0, self.reuse_limit or 0
+        if more := self.books.probe(self.sequence, limit) > self.sequence.committed:
+            self.match_again(limit)
+        return more
 
     async def _await_admission(self) -> None:
         totals, clock = self.services.totals, self.services.tiers.clock

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,9 +16,16 @@ async def in_own_thread(call: Callable[[], T], *, undo: Callable[[T], object] | 
 
     `undo` is given a result that the caller is no longer there to receive.
     """
-    executor = ThreadPoolExecutor(1, "kvflow-store")
-    future = executor.submit(call)
-    executor.shutdown(wait=False)
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # Not an executor: those refuse work at exit, which is when some engines close their stores.
+    threading.Thread(target=run, name="kvflow-store").start()
 
     def abandon(ended: Future[T]) -> None:
         if undo is not None and ended.exception() is None:

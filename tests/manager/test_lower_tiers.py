@@ -110,6 +110,16 @@ async def test_a_hung_read_ends_the_hit_and_holds_nobody_else_up(disk):
         wrapped.store.release()
 
 
+async def test_a_hit_that_is_evicted_while_its_request_queues_comes_from_disk(disk):
+    async with rig(pages=9, **disk) as (manager, engine):
+        await engine.serve(CACHED)
+        async with manager.request(prompt(2, 144)) as ahead:
+            queued = asyncio.create_task(reuse(engine, CACHED, 128))
+            assert await stays_pending(queued)
+            await engine.feed(ahead, prompt(2, 144))
+        assert await queued == 128
+
+
 async def test_a_block_that_vanishes_after_the_lookup_is_forgotten(disk):
     await store_eight_blocks(disk)
     async with rig(wrap_store=(wrapped := Wrapped()), **disk) as (manager, engine):

@@ -195,7 +195,7 @@ class Worker:
 
     async def _load(self, job: Job, stream: Stream) -> int:
         first = job.blocks - len(job.block_ids)
-        async with await self._acquire_from_any_tier(self._ids(job)) as cache:
+        async with await self._manager.acquire(self._ids(job), salt=self._salt) as cache:
             end = cache.reused_tokens // IDS_PER_BLOCK
             if end > first:
                 # An earlier forward pass may still be using these blocks for another request.
@@ -223,14 +223,6 @@ class Worker:
                 await self._copy(Route.DEVICE_TO_HOST, cache, first, job.block_ids[first:blocks])
                 await cache.commit(new_ids)
         return blocks
-
-    async def _acquire_from_any_tier(self, ids: Ids) -> Cache:
-        cache = await self._manager.acquire(ids, salt=self._salt)
-        if cache.reused_tokens == len(ids) - 1:
-            return cache
-        # A prefix that memory held is not looked for below, yet may be evicted while it queues.
-        await cache.release_resources()
-        return await self._manager.acquire(ids, salt=self._salt)
 
     async def _acquire_from_memory(self, ids: Ids) -> Cache:
         """Copying a block from the engine again is quicker than reading it from a store."""
