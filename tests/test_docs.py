@@ -20,6 +20,12 @@ def python_blocks(page):
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(python_blocks(page))
+    if "from_pretrained" in program:
+        hub = pytest.importorskip("huggingface_hub", reason="needs the transformers extra")
+        try:
+            hub.hf_hub_download(re.search(r'name = "(.+)"', program)[1], "config.json")
+        except OSError:
+            pytest.skip("the model hub cannot be reached")
     code = compile(program, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     result = eval(code, {"__name__": "__main__"})
     if inspect.iscoroutine(result):
