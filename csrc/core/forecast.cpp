@@ -1,7 +1,6 @@
 #include "core/forecast.h"
 
 #include <bit>
-#include <cmath>
 #include <ranges>
 #include <utility>
 
@@ -50,7 +49,7 @@ Forecast::Forecast(int block_tokens, float blocks, uint32_t first_epoch)
   auto sparse = static_cast<unsigned>(kTurnoversRemembered * blocks / sightings_for(blocks));
   stride_ = std::min<unsigned>(
       std::bit_ceil(std::max<unsigned>(sparse, kMinStrideTokens / block_tokens)), kMaxStride);
-  resume_rates_.fill(INFINITY);
+  resume_rates_.fill(1);
 }
 
 // Checkpoints lie at the same depths in every request, and closer together near its start.
@@ -233,13 +232,12 @@ void Forecast::time_epoch(float seconds) {
   epoch_seconds_ += (elapsed - epoch_seconds_) / std::min<float>(model_.now(), 4 * kEpochs);
 }
 
-// Until a landmark has been passed for `doubt` blocks, its window pages count as fully useful.
+// Until a landmark has been passed for `doubt` blocks, it is taken to be like the nearer one.
 void Forecast::rate_landmarks(float doubt) {
-  float rate = 0;
-  for (int landmark = kFork - 1; landmark >= 0; --landmark) {
-    if (passed_[landmark] >= 1)
-      rate = std::max(rate, (resumed_[landmark] + doubt) / (passed_[landmark] + doubt));
-    resume_rates_[landmark] = rate ? rate : INFINITY;
+  float prior = 1;
+  for (int landmark = 0; landmark < kFork; ++landmark) {
+    resume_rates_[landmark] = (resumed_[landmark] + prior * doubt) / (passed_[landmark] + doubt);
+    prior = std::min(resume_rates_[landmark], 1.f);
     passed_[landmark] -= passed_[landmark] / (kTurnoversRemembered * kEpochs);
     resumed_[landmark] -= resumed_[landmark] / (kTurnoversRemembered * kEpochs);
   }
@@ -255,7 +253,8 @@ uint32_t Forecast::due(const Stretch& stretch, int discount) {
 }
 
 float Forecast::resume_rate(int distance) const {
-  return resume_rates_[landmark_at(distance, kFork)];
+  int nearest = landmark_at(distance, kFork);
+  return std::max(resume_rates_[nearest], resume_rates_[std::min(nearest + 1, kFork - 1)]);
 }
 
 }  // namespace kvflow
