@@ -121,7 +121,9 @@ async def test_the_same_requests_get_the_same_hits():
         assert await serve(manager, prompts) == adaptive != lru
 
 
-@pytest.mark.parametrize("layers", [[FULL], [windowed(24)], [STATE], [FULL, windowed(24, 2), STATE]])
+@pytest.mark.parametrize(
+    "layers", [[FULL], [windowed(24)], [STATE], [FULL, windowed(24, 2), STATE]]
+)
 async def test_bytes_and_books_stay_right_while_it_learns_and_tiers_change_size(layers):
     rng, page = random.Random(3), BLOCK * FULL.bytes_per_token
     talks, reused = [[] for _ in range(30)], 0

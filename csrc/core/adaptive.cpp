@@ -99,7 +99,9 @@ Room Adaptive::room(int tier) const {
   float block_bytes = std::max<float>(static_cast<float>(bytes) / (blocks + 1), full_bytes_);
   if (tier == kDisk) block_bytes = std::max<float>(block_bytes, full_bytes_ + window_bytes_);
   block_bytes = std::max(block_bytes, 1.f);
-  return {tier_bytes(tier) / block_bytes, tier == kDisk ? 0 : bytes_in_use / block_bytes};
+  // A tier may have been switched off while the request ran.
+  return {std::max(tier_bytes(tier) / block_bytes, 1.f),
+          tier == kDisk ? 0 : bytes_in_use / block_bytes};
 }
 
 void Adaptive::arrive(Sequence& sequence) {

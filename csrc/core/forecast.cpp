@@ -1,6 +1,7 @@
 #include "core/forecast.h"
 
 #include <bit>
+#include <cstring>
 #include <ranges>
 #include <utility>
 
@@ -9,7 +10,7 @@ namespace {
 
 // The history has a sighting per block of the tier, within these bounds. A small tier gets more.
 constexpr float kAmpleSightings = 1 << 17, kMaxSightings = 1 << 21;
-constexpr float kTurnoversRemembered = 16;
+constexpr float kTurnoversRemembered = 32;
 constexpr int kMinStrideTokens = 64, kMaxStride = 16;
 constexpr float kEpochs = ReuseModel::kEpochsPerTurnover, kMinEpochBlocks = 16;
 // A prefix that this many requests have ended their match in is common ground, not a conversation.
@@ -25,6 +26,26 @@ uint8_t category(Origin origin, unsigned returns, unsigned added_blocks) {
   if (returns >= Sighting::kMaxCount) ++row;
   int column = std::min<int>(std::bit_width(added_blocks / 2) / 2, ReuseModel::kColumns - 1);
   return (origin * ReuseModel::kRows + row) * ReuseModel::kColumns + column;
+}
+
+uint64_t mix(uint64_t a, uint64_t b) {
+  auto product = static_cast<__uint128_t>(a ^ 0x9E3779B97F4A7C15) * (b ^ 0xD6E8FEB86659FD93);
+  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+}
+
+// Fletcher's sums, in vectors: any changed token shows, at the speed of reading them.
+uint64_t extend(uint64_t fingerprint, Tokens tokens) {
+  using Lanes = uint64_t __attribute__((vector_size(16)));
+  Lanes sums{}, weighted{};
+  size_t done = 0;
+#pragma GCC unroll 4
+  for (; done + 4 <= tokens.size(); done += 4) {
+    Lanes four;
+    std::memcpy(&four, tokens.data() + done, sizeof four);
+    weighted += sums += four;
+  }
+  for (Token token : tokens.subspan(done)) fingerprint = mix(fingerprint, token);
+  return mix(fingerprint + mix(sums[0], weighted[0]), mix(sums[1], weighted[1]));
 }
 
 uint8_t saturate(int count) { return std::min(count, Sighting::kMaxCount); }
@@ -64,9 +85,9 @@ void Forecast::add_checkpoints(const Sequence& sequence, Visit& visit, int block
       depth ? checkpoints.back().fingerprint : std::hash<std::string>{}(sequence.scope);
   for (int next; (next = next_depth(depth)) <= blocks; depth = next) {
     auto length = static_cast<unsigned>(next - depth);
-    fingerprint = extend_fingerprint(
-        fingerprint,
-        Tokens(sequence.tokens).subspan(depth * block_tokens_, length * block_tokens_));
+    fingerprint =
+        extend(fingerprint,
+               Tokens(sequence.tokens).subspan(depth * block_tokens_, length * block_tokens_));
     history_.prefetch(fingerprint);
     checkpoints.push_back({fingerprint, next, static_cast<uint8_t>(std::countr_zero(length)),
                            visit.output_category, 0, visit.turn});

@@ -19,7 +19,8 @@ class Forecast {
 
   // After a large change of size, learning starts again.
   bool suits(float blocks) const { return blocks <= 2 * sized_for_ && sized_for_ <= 4 * blocks; }
-  // `cached` is the blocks that this tier, or a faster one, supplied.
+  // `cached` is the blocks that this tier, or a faster one, supplied. Only the disk's ranks
+  // depend on `seconds`.
   void arrive(const Sequence& sequence, Visit& visit, int cached, Room room, float seconds);
   void leave(const Sequence& sequence, Visit& visit, Room room, float seconds);
 

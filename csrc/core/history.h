@@ -2,28 +2,9 @@
 // fingerprints can cost a hit but never serve wrong bytes.
 #pragma once
 
-#include <cstring>
-
 #include "core/types.h"
 
 namespace kvflow {
-
-inline uint64_t scramble(uint64_t a, uint64_t b) {
-  auto product = static_cast<__uint128_t>(a ^ 0x9E3779B97F4A7C15) * (b ^ 0xD6E8FEB86659FD93);
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-}
-
-// The products do not depend on each other, so this runs about as fast as the tokens can be read.
-inline uint64_t extend_fingerprint(uint64_t fingerprint, Tokens tokens) {
-  uint64_t sum = 0, position = 0;
-  for (; tokens.size() >= 4; tokens = tokens.subspan(4)) {
-    uint64_t words[2];
-    std::memcpy(words, tokens.data(), sizeof words);
-    sum += scramble(words[0], words[1] + (position += 0xC2B2AE3D27D4EB4F));
-  }
-  for (Token token : tokens) sum = scramble(sum, token);
-  return scramble(fingerprint, sum);
-}
 
 // What is remembered of one prefix.
 struct Sighting {
