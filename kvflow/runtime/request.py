@@ -106,7 +106,10 @@ class Request:
 
     @property
     def capacity_tokens(self) -> int:
-        return self.sequence.reserved + self.services.config.extra_tokens
+        """The tokens that it has pages for. Before its first reserve, the extra ones have none."""
+        sequence, config = self.sequence, self.services.config
+        blocks = max(len(sequence.page_table(group)) for group in range(len(sequence.held())))
+        return min(sequence.reserved + config.extra_tokens, blocks * config.tokens_per_block)
 
     def refusal(self, call: str) -> KVFlowError:
         """Why `call` cannot be made now."""

@@ -320,3 +320,14 @@ async def test_pages_move_as_byte_ranges_and_are_published_only_once_vouched_for
                 )
             await second.feed(target, tokens)
         assert await reuse(second, tokens, 110) == 110
+
+
+async def test_a_hit_suspended_to_disk_before_its_first_reserve_comes_back(disk):
+    async with rig(pages=4, extra_tokens=4, **disk) as (manager, engine):
+        await engine.serve(CACHED[:32])
+        async with manager.request(CACHED[:33]) as cache:
+            await cache.suspend()
+            await engine.serve(prompt(2, 56))
+            assert cache.tier == "disk"
+            await cache.resume()
+            await engine.feed(cache, CACHED[:33])
