@@ -175,8 +175,11 @@ class KVCacheManager:
     def watch(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` whenever a state changes or room may have appeared. Returns the undo.
 
-        It runs in the middle of the manager's work, so it should only wake a task.
+        It runs in the middle of the manager's work, so it should only wake a task. What it
+        raises is logged.
         """
+        if not callable(callback):
+            raise InvalidArgumentError("watch takes a function of no arguments")
         watchers = self._services.watchers
         watchers.append(callback)
         return lambda: watchers.remove(callback) if callback in watchers else None

@@ -90,8 +90,11 @@ class Services:
     def advance(self) -> None:
         """Something has ended or been given back: let everyone who waits look again."""
         # First, so that an engine's thread can let go of pages before they are used again.
-        for watcher in self.watchers:
-            watcher()
+        for watcher in tuple(self.watchers):
+            try:
+                watcher()
+            except Exception:  # It must not cut a transition short.
+                log.exception("a watcher failed")
         self.tiers.flush()
         self.admission.pump()
         self.tiers.changed.notify()

@@ -122,3 +122,17 @@ async def test_a_bad_step_leaves_the_cache_as_it_was():
             cache.page_table(0)[0] = 0
         assert (cache.state, cache.committed_tokens) == ("prefill", 0)
         await engine.feed(cache, TOKENS)
+
+
+async def test_a_watcher_that_raises_or_leaves_harms_no_request_and_no_other_watcher():
+    async with rig() as (manager, engine):
+        with pytest.raises(kvflow.InvalidArgumentError):
+            manager.watch(None)
+        calls = []
+        leave = manager.watch(lambda: leave())
+        manager.watch(lambda: calls.append(None))
+        manager.watch(lambda: 1 / 0)
+        async with manager.request(TOKENS) as cache:
+            assert len(calls) == 1
+            await engine.feed(cache, TOKENS)
+        assert cache.state == "released"
