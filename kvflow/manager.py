@@ -241,10 +241,17 @@ class KVCacheManager:
             services, self._open(prompt, salt, adapter, media, limit), None, counted=False
         )
         request.reuse_limit, request.prefetching = limit, True
+
+        def place() -> core.Outcome:
+            services.check_open()
+            if (outcome := request.place()) is core.Outcome.NO_ROOM:
+                raise OutOfPagesError  # No suspended request is to move for a guess.
+            return outcome
+
         async with Cache(request) as cache:
             await request.look_up()
             with contextlib.suppress(OutOfPagesError):
-                await services.get_room(request.place, "a prefetch")
+                await services.get_room(place, "a prefetch")
                 await cache.resume()
         return cache.reused_tokens
 

@@ -173,6 +173,8 @@ async def test_prefetch_brings_a_prefix_up_and_counts_as_no_request(device_name)
         async with manager.request(prompt(2, 128)) as other:
             await engine.feed(other, prompt(2, 128))
             assert await manager.prefetch(CACHED[:64]) == 0
+            await other.suspend()
+            assert (await manager.prefetch(CACHED[:64]), other.tier) == (0, "device")
         assert await manager.prefetch(CACHED[:64]) == 64
         assert await engine.serve(CACHED[:65]) == 64
         stats = manager.stats()
