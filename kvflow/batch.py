@@ -24,6 +24,7 @@ Counts = int | Tokens
 """One count for all rows, or one for each."""
 
 MAX_TABLE_BYTES = 1 << 31
+_MIXED: Any = object()
 
 
 class PendingTokens:
@@ -112,6 +113,8 @@ class Batch:
         sequences = [request.sequence for request in requests if request.services is services]
         if len(sequences) < len(requests):
             raise InvalidArgumentError("a cache belongs to another manager; batch it there")
+        if self._stream is None:
+            self._rows_stream = self._common_stream(requests)
         self._caches, self._requests, self._rows = listed, requests, core.Rows(sequences)
         if self._stream is not None:
             self._share_stream()
@@ -126,6 +129,13 @@ class Batch:
             raise InvalidArgumentError(f"{cache!r} is not in this batch; see batch.caches")
         self.set_rows(one for one in self._caches if one is not cache)
 
+    def _common_stream(self, requests: list[Request]) -> Stream:
+        """A batch that was given no stream runs on its rows' own."""
+        stream = requests[0].stream if requests else self._services.config.stream
+        if any(one.stream is not stream and one.stream != stream for one in requests):
+            return _MIXED
+        return stream
+
     def _share_stream(self) -> None:
         """A row that ends must wait for the stream that last ran it."""
         for request in self._requests:
@@ -135,7 +145,13 @@ class Batch:
         if stream is not None and stream is not self._stream:
             self._stream = self._services.tiers.checked_stream(stream)
             self._share_stream()
-        return self._services.config.stream if self._stream is None else self._stream
+        if self._stream is not None:
+            return self._stream
+        if self._rows_stream is _MIXED:
+            raise InvalidArgumentError(
+                "the rows were given different streams; give the batch the stream that runs them"
+            )
+        return self._rows_stream
 
     async def reserve(self, tokens: Counts, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past each row's committed ones."""

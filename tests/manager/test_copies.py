@@ -254,3 +254,23 @@ async def test_auto_says_what_it_chose_and_cuda_without_one_is_clear(driver):
         assert manager.device == "cpu"
     with pytest.raises(kvflow.DeviceError, match="cpu"):
         kvflow.KVCacheManager(config_of(device="cuda"))
+
+
+async def test_a_batch_with_no_stream_waits_for_the_stream_of_its_rows(driver):
+    writer, reader = driver.stream(), driver.stream()
+    async with (
+        rig(device="cuda:0") as (manager, _),
+        manager.request(prompt(1, 16), stream=writer) as first,
+    ):
+        batch = manager.batch([first])
+        await batch.reserve(16)
+        writer.hold()
+        await batch.commit(prompt(1, 16), 16)
+        hit = asyncio.create_task(manager.acquire(prompt(1, 17), stream=reader))
+        assert await stays_pending(hit)
+        writer.release()
+        async with await hit as second:
+            batch.add(second)
+            with pytest.raises(kvflow.InvalidArgumentError, match="different streams"):
+                await batch.reserve(0)
+            await batch.reserve(0, stream=writer)
