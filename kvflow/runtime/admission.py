@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from kvflow._native.core import Outcome
 from kvflow.errors import OverloadedError
+from kvflow.runtime.tiers import HOST
 
 if TYPE_CHECKING:
     from kvflow.runtime.request import Request
@@ -27,7 +29,12 @@ class Admission:
         self._books = services.books
         self._returning: OrderedDict[Request, None] = OrderedDict()
         self._arriving: OrderedDict[Request, None] = OrderedDict()
-        self._parked: dict[Request, float] = {}  # With the time before which it is not to spill.
+        # With the time before which it is not to spill.
+        self._parked: OrderedDict[Request, float] = OrderedDict()
+        # Parked too, but the host turned them away, and would again while it is in this state.
+        self._turned_away: OrderedDict[Request, float] = OrderedDict()
+        self._turned_away_in: list[int] | None = None
+        self._host_spills = 0
         self._to_host: set[Request] = set()
         self._to_disk: dict[Request, bytes] = {}
         self._retry: asyncio.TimerHandle | None = None
@@ -69,6 +76,7 @@ class Admission:
         self._returning.pop(request, None)
         self._arriving.pop(request, None)
         self._parked.pop(request, None)
+        self._turned_away.pop(request, None)
         self._to_disk.pop(request, None)
         if request in self._to_host:
             self._to_host.remove(request)
@@ -118,33 +126,58 @@ class Admission:
         return bool(self.draining or self._to_host or self._to_disk)
 
     def _spill(self, slabs: int) -> bool:
-        if not self._parked:
+        if not self._parked and not self._turned_away:
             return False
-        tiers, archive = self._services.tiers, self._services.archive
         for request in (*self.draining, *self._to_host, *self._to_disk):
             slabs -= request.slabs_charged()
-        freed, now = False, tiers.clock()
-        for request, not_before in list(self._parked.items()):
-            if slabs <= 0:
-                break
+        freed = slabs > 0 and self._start_spills(slabs)
+        self._services.tiers.flush()
+        return self._finish_host_spills() or freed
+
+    def _start_spills(self, slabs: int) -> bool:
+        """Move the longest parked out of `slabs`. Returns whether any has left already."""
+        archive, now, host = (
+            self._services.archive,
+            self._services.tiers.clock(),
+            self._host_state(),
+        )
+        again = () if host == self._turned_away_in else self._turned_away.items()
+        self._turned_away_in = host
+        freed, leaving, staying = False, [], []
+        for request, not_before in itertools.chain(again, self._parked.items()):
             if now < not_before:
                 self._retry_later()
                 continue
-            charged = request.slabs_charged()
-            if not request.sequence.reserved:  # It has nothing to lose.
-                self._books.vacate(request.sequence)
-                freed = True
-            elif self._books.start_spill(request.sequence):
+            empty = not request.sequence.reserved  # It has nothing to lose.
+            if not empty and self._books.start_spill(request.sequence):
+                self._host_spills += 1
                 self._to_host.add(request)
-            elif archive and "disk" in archive.names:
+            elif not empty and archive and "disk" in archive.names:
                 self._to_disk[request] = secret = os.urandom(32)
                 self._services.tasks.run(self._spill_to_disk(request, secret))
-            else:
+            elif not empty:
+                staying.append(request)
                 continue
-            del self._parked[request]
-            slabs -= charged
-        tiers.flush()
-        return self._finish_host_spills() or freed
+            leaving.append(request)
+            slabs -= request.slabs_charged()
+            if empty:
+                self._books.vacate(request.sequence)
+                freed = True
+            if slabs <= 0:
+                break
+        for request in (*leaving, *staying):
+            self._parked.pop(request, None)
+        for request in leaving:
+            self._turned_away.pop(request, None)
+        self._turned_away.update(dict.fromkeys(staying, 0.0))
+        return freed
+
+    def _host_state(self) -> list[int]:
+        """Differs after anything that could let the host take a request that it turned away."""
+        tiers = self._services.tiers
+        copied = sum(traffic.bytes + traffic.errors for traffic in tiers.traffic)
+        in_use = (self._books.usage(HOST, group)[1] for group in range(len(tiers.layout.groups)))
+        return [tiers.host_geometry.slabs, self._host_spills, copied, *in_use]
 
     def _finish_host_spills(self) -> bool:
         freed = False

@@ -101,3 +101,20 @@ async def test_a_spill_that_lands_after_its_deadline_leaves_nothing_pinned():
         await asyncio.sleep(1)
         assert disk.keys
         assert not disk.pinned_keys
+
+
+@in_virtual_time
+async def test_a_request_that_a_full_host_turned_away_moves_once_the_host_has_room():
+    async with checked_manager(config(pages=1, host_size=PAGE)) as manager:
+        engine, caches = FakeEngine(manager), []
+        for token in (1, 2):
+            caches.append(await manager.acquire([token] * 4))
+            await engine.feed(caches[-1], [token] * 4)
+            await caches[-1].suspend()
+        third = asyncio.create_task(engine.serve([3] * 4))
+        await asyncio.sleep(10)
+        assert [cache.tier for cache in caches] == ["host", "device"]
+        await caches[0].release_resources()
+        await third
+        assert caches[1].tier == "host"
+        await caches[1].release_resources()
