@@ -50,7 +50,7 @@ class KVCacheManager:
             raise ConfigError("a manager takes a Config; pass kvflow.Config(model, ...)")
         self._services = Services(config, self._make_stores(config))
         self._tiers = self._services.tiers
-        self._retention = Retention(self._services.books)
+        self._retention = Retention(self._services.books, config.tokens_per_block)
         self._events = EventSource(self._services)
         self._resizing = anyio.Lock()
 
@@ -273,7 +273,9 @@ class KVCacheManager:
         if checked_count("priority", priority) > MAX_PRIORITY:
             raise InvalidArgumentError(f"priority must be from 0 to {MAX_PRIORITY}, not {priority}")
         seconds = None if seconds is None else checked_seconds("seconds", seconds)
-        return self._retention.keep(self._open(prompt, salt, adapter, media, 0), priority, seconds)
+        tokens = core.read_tokens(prompt)
+        sequence = self._open(tokens, salt, adapter, media, 0)
+        return self._retention.keep(sequence, tokens, priority, seconds)
 
     async def clear(self) -> None:
         """Forget every prefix in every tier. Running requests go on, and publish nothing more."""

@@ -297,3 +297,18 @@ async def test_every_shape_of_layer_survives_the_host(device_name, layout):
         assert manager.pool(2).shape[1:] == (2, *tokens_and_heads, 16)
         assert manager.pool(2, scales=True).shape[1:] == (2, *tokens_and_heads, 2)
         assert (manager.pool(4).shape[1:], manager.pool(5).shape[1:]) == ((16, 10), (77,))
+
+
+@pytest.mark.parametrize("kept", range(5))
+async def test_ending_other_keeps_leaves_the_blocks_that_one_still_covers(kept):
+    rows = [CACHED[: 16 * number] + prompt(number + 2, 16) for number in range(5)]
+    async with rig(pages=16) as (manager, engine):
+        for row in rows:
+            await engine.serve(row)
+            manager.keep(row)
+        for row in rows[:kept] + rows[kept + 1 :]:
+            manager.keep(row, priority=0)
+        for number in range(10, 16):
+            await engine.serve(prompt(number, 64))
+        hits = [await manager.probe([*row, 0]) for row in rows]
+        assert hits == [16 * (min(number, kept) + (number == kept)) for number in range(5)]
