@@ -22,3 +22,5 @@ if(KVFLOW_SANITIZE)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION kvflow)
+# pytest imports its plugins at every start. Outside the package, this one loads none of kvflow.
+install(FILES ../kvflow/testing/plugin.py DESTINATION . RENAME pytest_kvflow.py)

@@ -1,4 +1,4 @@
-"""The pytest fixtures. pytest loads this wherever kvflow is installed."""
+"""The pytest fixtures. Installed also as `pytest_kvflow`, so it imports kvflow only on use."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 
 from kvflow.errors import ConfigError, OutOfPagesError
 from kvflow.testing.simulator.world import TICK, World
@@ -26,7 +27,7 @@ async def _probe(world: World) -> None:
     await world.manager.probe(job.prompt, **job.scope)
 
 
-async def _clear(world: World) -> None:
+async def clear(world: World) -> None:
     world.weights += not world.scheduled  # A scheduler does not say when it matched a request.
     await world.manager.clear()
 
@@ -53,7 +54,7 @@ async def _warm_up(world: World) -> None:
             await asyncio.sleep(world.delay())
 
 
-async def _damage(world: World) -> None:
+async def damage(world: World) -> None:
     for store in world.stores if world.fault_rate else ():
         chosen = [key for key in store.keys if world.chance(0.3)]
         (store.vanish if world.chance(0.5) else store.corrupt)(chosen)
@@ -71,17 +72,19 @@ async def _close(world: World) -> None:
 
 
 _ACTIONS = (
-    *(_keep, _prefetch, _resize, _damage) * 2,
-    *(_probe, _clear, _warm_up, _break_down, _close),
+    *(_keep, _prefetch, _resize, damage) * 2,
+    *(_probe, clear, _warm_up, _break_down, _close),
 )
 
 
-def start_action(world: World) -> None:
-    """One action at some time, in a task that may be cancelled."""
-    action = world.random.choice(_ACTIONS)
+def start_action(
+    world: World, chosen: Callable[[World], Awaitable[None]] | None = None, within: int = 25
+) -> None:
+    """One action within this many ticks, in a task that may be cancelled."""
+    action = chosen or world.random.choice(_ACTIONS)
 
     async def main() -> None:
-        await asyncio.sleep(TICK * world.random.randint(0, 25))
+        await asyncio.sleep(TICK * world.random.randint(0, within))
         world.note(action.__name__.strip("_").replace("_", " "))
         if world.chance(0.2):
             world.later(3, task.cancel)

@@ -177,8 +177,7 @@ class Client:
                     raise
                 self._world.note("out of pages", rows[0].cache.request_id)
                 return
-            if not rows[0].cache.error and self._world.chance(0.3):
-                await self._between_steps(rows[0])
+            await self._between_steps(rows[0])
         if self._world.chance(0.5):
             self._supply()
 
@@ -256,13 +255,13 @@ class Client:
         await cache.resume()
 
     async def _between_steps(self, row: _Served) -> None:
-        action = self._random.choice(("suspend", "suspend", "fork", "hand off"))
-        if action == "suspend" and len(self._rows) == 1:
+        world = self._world
+        if len(self._rows) == 1 and world.chance(0.15):
             await self._suspend(row.cache)
-        elif action == "fork" and len(self._world.tasks) < 10:
+        elif len(world.tasks) < 10 and world.chance(0.08):
             self._supply()
             await self._fork(row)
-        elif "remote" in self._manager.stores and row.cache.state == "decode":
+        elif "remote" in self._manager.stores and row.cache.state == "decode" and world.chance(0.3):
             self._supply()
             await self._hand_off(row)
 

@@ -35,8 +35,8 @@ def _model(random: Random, name: str, block: int, layers: int) -> ModelSpec:
     return ModelSpec(name, chosen, max_length=random.choice((None, *[8 * block + 1] * 5)))
 
 
-def random_config(random: Random, device: object) -> tuple[Config, int]:
-    """A config, and the length of the longest requests to send."""
+def random_config(random: Random, device: object, stream: object) -> tuple[Config, int]:
+    """A config, which a manager may refuse as too small, and the longest length to send."""
     block = random.choice((1, 2, 3, 4, 4, 8, 16))
     length = random.randint(block + 1, 7 * block + 2)
     speculative = random.random() < 0.3
@@ -45,6 +45,7 @@ def random_config(random: Random, device: object) -> tuple[Config, int]:
         _model(random, "target", block, random.choice((1, 1, 2, 2, 2, 3))),
         draft_model=_model(random, "draft", block, 1) if has_draft else None,
         device=device,
+        stream=stream,
         tokens_per_block=block,
         max_chunk_tokens=random.randint(max(1, length // 3), length + block),
         draft_tokens=random.randint(0, block + 1) if speculative else 0,
@@ -59,9 +60,5 @@ def random_config(random: Random, device: object) -> tuple[Config, int]:
     needed = capacity.slabs_for(capacity.pages_needed(length))
     slabs = 1 + round(needed * random.choice((1, 1, 1.3, 2, 2, 3, 6))) + random.choice((0, 0, 1))
     size = slabs * least.slab_bytes
-    while not Capacity(config, layout, layout.carve(size)).max_sequence_length:
-        size += least.slab_bytes
     host = random.choice((0, 0, size // 3, size, 3 * size))
-    if host and not layout.carve(host).slabs:
-        host = 0
     return attrs.evolve(config, device_size=size, host_size=host), length

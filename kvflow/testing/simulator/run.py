@@ -11,7 +11,7 @@ from kvflow.cache import Cache
 from kvflow.errors import AuditError, KVFlowError
 from kvflow.testing.checked import LeakError
 from kvflow.testing.device import ControlledDevice
-from kvflow.testing.simulator.actions import start_action
+from kvflow.testing.simulator.actions import clear, damage, start_action
 from kvflow.testing.simulator.clients import Client
 from kvflow.testing.simulator.scheduled import ScheduledLoad
 from kvflow.testing.simulator.streams import StreamEngine
@@ -58,13 +58,34 @@ def _stall(world: World) -> StallError:
     return StallError("\n".join([f"work is left after {_DEADLINE:g} virtual seconds", *lines]))
 
 
-def _start_load(world: World) -> None:
+async def _wave(world: World, clients: int) -> None:
+    world.over.clear()
+    for _ in range(clients):
+        Client(world).start()
+    await world.over.wait()
+
+
+async def _run_load(world: World) -> None:
+    """A second wave comes back for what the first has left in the lower tiers."""
+    random = world.random
+    comes_back = world.chance(0.7 if world.stores else 0.3 if world.config.host_size else 0)
     if world.scheduled:
         world.spawn(ScheduledLoad(world).run())
-    for _ in range(world.random.choice((0, 0, 1) if world.scheduled else (2, 3, 4, 5, 6))):
-        Client(world).start()
-    for _ in range(world.random.choice((0, 0, 1, 2, 4))):
+    for _ in range(random.choice((0, 0, 0, 1, 2, 4))):
         start_action(world)
+    if comes_back:
+        world.repeats = 0.3
+    clients = (0, 0, 1) if world.scheduled else (2, 3) if comes_back else (2, 3, 3, 4, 6)
+    await _wave(world, random.choice(clients))
+    if comes_back and world.failure is None and world.manager._services.refusal is None:
+        world.repeats = 1
+        if world.stores and world.chance(0.6):
+            await asyncio.sleep(20 * TICK)
+            world.note("forget memory")  # As a restart would.
+            world.manager._services.books.clear()
+        if world.chance(0.4):
+            start_action(world, random.choice((clear, damage)), within=0)
+        await _wave(world, random.randint(1, 2))
 
 
 async def _check_idle(world: World) -> None:
@@ -79,6 +100,9 @@ async def _check_idle(world: World) -> None:
         part.release()
     await asyncio.sleep(TICK)
     await manager.check_idle()
+    for name, tier in manager.stats().tiers.items():
+        if tier.reused_tokens:
+            world.note(f"reuse from {name}", tier.reused_tokens)
     if (disk := manager.stores.get("disk")) and (left := getattr(disk, "pinned_keys", ())):
         raise LeakError(f"{len(left)} pages of suspended requests are left on the disk")
     if manager.available_tokens() != manager.max_sequence_length:
@@ -93,8 +117,7 @@ async def _main(world: World) -> None:
     async with world.manager as manager:
         world.engine = StreamEngine(manager, world.fail)
         deadline = loop.call_later(_DEADLINE, lambda: world.fail(_stall(world)))
-        _start_load(world)
-        await world.over.wait()
+        await _run_load(world)
         deadline.cancel()
         if world.failure is None:
             await _check_idle(world)

@@ -27,7 +27,7 @@ class ScheduledLoad:
         self._budget = self._random.randint(max(2, world.length // 2), 2 * world.length)
         self._scheduler = Scheduler(
             world.manager,
-            max_batch_size=self._random.choice((1, 2, 3, 8, 8)),
+            max_batch_size=self._random.choice((1, 2, 3, 8, 8, 8)),
             max_batch_tokens=self._budget,
             ageing_steps=self._random.choice((1, 256)),
             min_shared_tokens=self._random.choice((1, world.config.tokens_per_block, 64)),
@@ -75,9 +75,9 @@ class ScheduledLoad:
 
     async def _generate(self, job: Job) -> None:
         world = self._world
-        if job.prompt_length > 4 and world.chance(0.5):  # Longer outputs, for more preemption.
+        if world.config.admission != "guaranteed":  # Requests that grow are what gets preempted.
             shortest = max([item.start + 1 for item in job.scope.get("media", ())], default=1)
-            job = attrs.evolve(job, prompt_length=max(shortest, job.prompt_length - 4))
+            job = attrs.evolve(job, prompt_length=max(shortest, len(job.tokens) - 16))
         payload = _Payload(job, world.engine.content(job.tokens, 0, job.scope))
 
         async def fill(cache: Cache) -> None:

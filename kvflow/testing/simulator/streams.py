@@ -146,7 +146,7 @@ class StreamEngine:
         """Queue a pass, with the tables as they are now: the batch's, or else each cache's."""
         self.passes += 1
         for buffer in self._buffers:
-            tables = batch and batch.tables(buffer.layer, draft=buffer.draft).page_table
+            tables = batch.tables(buffer.layer, draft=buffer.draft).page_table if batch else None
             for index, row in enumerate(rows):
                 if tables is None:
                     table = row.cache.page_table(buffer.layer, draft=buffer.draft)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from random import Random
 from typing import Any
@@ -11,7 +12,7 @@ import attrs
 
 from kvflow.config import Config
 from kvflow.core.scope import Media
-from kvflow.errors import DeviceError, KVFlowError, ManagerClosedError, PageLostError
+from kvflow.errors import ConfigError, DeviceError, KVFlowError, ManagerClosedError, PageLostError
 from kvflow.testing.checked import CheckedManager
 from kvflow.testing.device import Operation
 from kvflow.testing.simulator.models import random_config
@@ -49,11 +50,9 @@ class World:
     def __init__(self, seed: int) -> None:
         self.random = random = Random(seed)
         self.device = StreamDevice()
-        config, self.length = random_config(random, self.device)
         self.streams = [Stream() for _ in range(random.randint(1, 3))]
-        self.config = attrs.evolve(config, stream=self.streams[0])
         self.stores = [ControlledStore(name) for name in random.choice(_STORES)]
-        self.manager = CheckedManager(self.config, self.stores)
+        self.manager = self._make_manager()
         self.device.late = self.chance(0.7)
         self.fault_rate = random.choice((0, 0, 0.05, 0.3))
         self.device.on_start = self._decide
@@ -61,14 +60,22 @@ class World:
             store.on_start = self._decide
         self.weights = 0
         """Counts the clears, each of which stands for a change of weights."""
-        self.scheduled = self.chance(0.35)
+        self.scheduled = self.chance(0.25 if self.config.admission == "guaranteed" else 0.5)
         self.closing = False
         self.record: list[tuple[float, str, object]] = []
         self.failure: BaseException | None = None
         self.tasks: dict[asyncio.Task[None], None] = {}
         self.over = asyncio.Event()
+        self.repeats = 0.7
+        """How often a request begins as an earlier one did."""
         self._jobs: list[Job] = []
         self._scopes = self.chance(0.3)
+
+    def _make_manager(self) -> CheckedManager:
+        while True:
+            self.config, self.length = random_config(self.random, self.device, self.streams[0])
+            with contextlib.suppress(ConfigError):
+                return CheckedManager(self.config, self.stores)
 
     def describe(self) -> str:
         config = self.config
@@ -146,7 +153,7 @@ class World:
         prompt_length = max(1, length - random.choice((0, 1, 2, 3, random.randrange(length))))
         start: list[int] = []
         scope: dict[str, Any] = {}
-        if self._jobs and self.chance(0.7):
+        if self._jobs and self.chance(self.repeats):
             earlier = random.choice(self._jobs)
             start, scope = earlier.tokens, dict(earlier.scope)
             if self.chance(0.4):
