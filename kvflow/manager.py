@@ -188,7 +188,8 @@ class KVCacheManager:
         self, prompt: Tokens, salt: Salt, adapter: str | None, media: Iterable[Media], length: int
     ) -> core.Sequence:
         scope = scope_of(self._tiers.layout.identity, salt, adapter)
-        marks = [] if media is None or media == () else media_marks(media, prompt_length(prompt))
+        plain = media is None or (isinstance(media, tuple) and not media)
+        marks = [] if plain else media_marks(media, prompt_length(prompt))
         overrun = self._tiers.capacity.overrun
         return self._services.books.open(scope, prompt, marks, length, length + overrun)
 

@@ -37,11 +37,19 @@ _SHORT_DTYPE_NAMES = {
 _FP4_VALUES_PER_SCALE = 16  # As in NVFP4.
 
 
+def as_int(value: Any) -> int | None:
+    """None unless it is one integer. Every array and tensor has `__index__`, and most refuse it."""
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
 def whole_number(name: str, value: Any, low: int, high: int = MAX_TOKENS) -> int:
     """Return `value` as an int, or raise a ConfigError that names the setting."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
+    if (number := as_int(value)) is None or not low <= number <= high:
         raise ConfigError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
-    return operator.index(value)
+    return number
 
 
 def count_field(low: int, high: int = MAX_TOKENS, **options: Any) -> Any:

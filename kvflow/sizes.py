@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from decimal import Decimal
 from typing import Any
 
 from kvflow.errors import ConfigError
+from kvflow.model import as_int
 
 MAX_BYTES = 2**52
 _SIZE = re.compile(
@@ -22,8 +22,8 @@ def parse_size(name: str, size: Any, bytes_per_token: int) -> int:
     """The bytes that the setting `name` stands for."""
     if isinstance(size, str):
         count = _parse_text(name, size, bytes_per_token)
-    elif hasattr(size, "__index__") and not isinstance(size, bool):
-        count = operator.index(size)
+    elif (whole := as_int(size)) is not None:
+        count = whole
     elif isinstance(size, float) and size.is_integer():
         count = int(size)
     else:

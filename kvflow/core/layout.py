@@ -12,7 +12,7 @@ import attrs
 
 from kvflow.config import Config
 from kvflow.errors import ConfigError, InvalidArgumentError
-from kvflow.model import DTYPE_BITS, Attention, LatentAttention, Layer, NoCache, Recurrent
+from kvflow.model import DTYPE_BITS, Attention, LatentAttention, Layer, NoCache, Recurrent, as_int
 
 KEY_FORMAT = 1
 MAX_GROUPS = 64
@@ -152,9 +152,9 @@ class Layout:
         if draft and len(self._placements) == 1:
             raise InvalidArgumentError("there is no draft model; give Config a draft_model")
         layers = self._placements[bool(draft)]
-        if not hasattr(layer, "__index__") or not 0 <= layer < len(layers):
+        if (number := as_int(layer)) is None or not 0 <= number < len(layers):
             raise InvalidArgumentError(f"layer must be from 0 to {len(layers) - 1}, not {layer!r}")
-        placement = layers[operator.index(layer)]
+        placement = layers[number]
         if placement is None:
             raise InvalidArgumentError(f"layer {layer} keeps no cache; skip it")
         return placement

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from kvflow.errors import InvalidArgumentError, RequestTooLargeError
+from kvflow.model import as_int
 from kvflow.runtime.services import Services
 
 MAX_ID_LENGTH = 1024
@@ -14,9 +14,9 @@ MAX_ID_LENGTH = 1024
 def checked_count(name: str, value: Any, least: int = 0) -> int:
     if type(value) is int and value >= least:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+    if (count := as_int(value)) is None or count < least:
         raise InvalidArgumentError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return operator.index(value)
+    return count
 
 
 def checked_seconds(name: str, value: Any) -> float:

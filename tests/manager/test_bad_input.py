@@ -45,6 +45,8 @@ def test_sizes_read_as_people_write_them(size, expected):
             for size in ("8G", "1,5GB", "lots", "", -1, True, 0.5, 10, "9" * 999, 2**60)
         ),
         {"host_size": 1},
+        {"host_size": np.array(0.5)},
+        {"draft_tokens": np.ones(2, int)},
         {"device": "tpu"},
         {"device": 0},
         {"tokens_per_block": 0},
@@ -72,7 +74,8 @@ def test_a_password_stays_out_of_the_configs_text():
     "options",
     [
         *({"prompt": tokens} for tokens in (*BAD_TOKENS, [], iter([1]))),
-        *({"max_new_tokens": count} for count in (-1, 1.5, None, "3", True)),
+        *({"max_new_tokens": count} for count in (-1, 1.5, None, "3", True, np.ones(2, int))),
+        {"media": np.ones(2)},
         {"salt": 5},
         {"adapter": b"v1"},
         {"request_id": 5},
@@ -112,7 +115,7 @@ async def test_a_bad_step_leaves_the_cache_as_it_was():
         for tokens in (*BAD_TOKENS, TOKENS[:21], TOKENS[1:5]):
             with pytest.raises(kvflow.InvalidArgumentError):
                 await cache.commit(tokens)
-        for layer in (-1, 1, 2, "0"):
+        for layer in (-1, 1, 2, "0", np.array(0.0)):
             with pytest.raises(kvflow.InvalidArgumentError):
                 cache.page_table(layer)
         for caches in ([cache, cache], [None], cache):
