@@ -267,7 +267,7 @@ class Cache:
         except BaseException as error:
             child.end_for(error)
             raise
-        child.placed = True
+        child.placed, child.caller_fills = True, not sequence.filled
         cache = Cache(child)
         await cache.resume()
         return cache

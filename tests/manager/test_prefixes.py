@@ -312,3 +312,10 @@ async def test_ending_other_keeps_leaves_the_blocks_that_one_still_covers(kept):
             await engine.serve(prompt(number, 64))
         hits = [await manager.probe([*row, 0]) for row in rows]
         assert hits == [16 * (min(number, kept) + (number == kept)) for number in range(5)]
+
+
+async def test_a_fork_does_not_publish_pages_that_its_parent_has_yet_to_receive():
+    async with rig() as (manager, _):
+        async with manager.request(CACHED[:40], prefilled=True) as parent:
+            (await parent.fork()).cancel()
+        assert await manager.probe(CACHED) == 0
