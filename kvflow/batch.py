@@ -113,11 +113,8 @@ class Batch:
         sequences = [request.sequence for request in requests if request.services is services]
         if len(sequences) < len(requests):
             raise InvalidArgumentError("a cache belongs to another manager; batch it there")
-        if self._stream is None:
-            self._rows_stream = self._common_stream(requests)
         self._caches, self._requests, self._rows = listed, requests, core.Rows(sequences)
-        if self._stream is not None:
-            self._share_stream()
+        self._agree_on_stream()
 
     def add(self, cache: Cache) -> None:
         """Make `cache` the last row."""
@@ -129,29 +126,29 @@ class Batch:
             raise InvalidArgumentError(f"{cache!r} is not in this batch; see batch.caches")
         self.set_rows(one for one in self._caches if one is not cache)
 
-    def _common_stream(self, requests: list[Request]) -> Stream:
-        """A batch that was given no stream runs on its rows' own."""
-        stream = requests[0].stream if requests else self._services.config.stream
-        if any(one.stream is not stream and one.stream != stream for one in requests):
-            return _MIXED
-        return stream
-
-    def _share_stream(self) -> None:
-        """A row that ends must wait for the stream that last ran it."""
-        for request in self._requests:
-            request.stream = self._stream
+    def _agree_on_stream(self) -> None:
+        """A row that ends must wait for the stream that last ran it: the batch's, or its own."""
+        services, requests, stream = self._services, self._requests, self._stream
+        if stream is None:
+            stream = requests[0].stream if requests else services.config.stream
+        others = [one for one in requests if one.stream is not stream and one.stream != stream]
+        if self._stream is not None:
+            for request in others:
+                request.use_stream(stream)
+        self._agreed = _MIXED if others and self._stream is None else stream
+        self._agreed_at = services.stream_changes
 
     def _use_stream(self, stream: Stream) -> Stream:
         if stream is not None and stream is not self._stream:
             self._stream = self._services.tiers.checked_stream(stream)
-            self._share_stream()
-        if self._stream is not None:
-            return self._stream
-        if self._rows_stream is _MIXED:
+            self._agree_on_stream()
+        elif self._agreed_at != self._services.stream_changes:
+            self._agree_on_stream()
+        if self._agreed is _MIXED:
             raise InvalidArgumentError(
                 "the rows were given different streams; give the batch the stream that runs them"
             )
-        return self._rows_stream
+        return self._agreed
 
     async def reserve(self, tokens: Counts, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past each row's committed ones."""

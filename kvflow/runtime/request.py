@@ -153,6 +153,7 @@ class Request:
     def use_stream(self, stream: Stream) -> None:
         if stream is not None and stream is not self.stream:
             self.stream = self.services.tiers.checked_stream(stream)
+            self.services.stream_changes += 1
 
     def abandon_drain(self) -> None:
         self._swept = True

@@ -63,6 +63,7 @@ class Services:
         self.requests: dict[Request, None] = {}
         self.numbers = itertools.count(1)
         self.totals = Totals()
+        self.stream_changes = 0  # Tells a batch that a row may have run on another stream.
         self.watchers: list[Callable[[], None]] = []
         self.on_clear: list[Callable[[], None]] = []
         self.refusal: KVFlowError | None = ManagerClosedError(

@@ -274,3 +274,18 @@ async def test_a_batch_with_no_stream_waits_for_the_stream_of_its_rows(driver):
             with pytest.raises(kvflow.InvalidArgumentError, match="different streams"):
                 await batch.reserve(0)
             await batch.reserve(0, stream=writer)
+
+
+async def test_a_row_that_ran_elsewhere_in_between_drains_on_its_batchs_stream(driver):
+    ours, other = driver.stream(), driver.stream()
+    async with rig(device="cuda:0") as (manager, _):
+        cache = await manager.acquire(prompt(1, 16), max_new_tokens=1)
+        batch = manager.batch([cache], stream=ours)
+        await cache.reserve(16, stream=other)
+        await cache.commit(prompt(1, 16))
+        await batch.reserve(1)
+        ours.hold()
+        release = asyncio.create_task(cache.release_resources())
+        assert await stays_pending(release)
+        ours.release()
+        await release
