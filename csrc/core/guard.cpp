@@ -9,7 +9,7 @@ namespace {
 // Half-lives, in epochs.
 constexpr float kLastingLife = 64, kRecentLife = 8;
 // The leads, in standard deviations, that bring the plan into force and that throw it out at once.
-constexpr float kConfidence = 2, kAlarm = -3;
+constexpr float kConfidence = 1, kAlarm = -3;
 
 }  // namespace
 
