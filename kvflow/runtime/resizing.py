@@ -58,6 +58,7 @@ async def _vacate(services: Services, tier: int, timeout: float) -> None:
         while not services.books.vacate_end(tier):
             if not services.tiers.flush():
                 await services.tiers.changed.wait()
+        services.advance()  # The last look may have queued writes too.
         return
     raise OutOfPagesError(
         f"requests still held the memory to give up after {timeout:g} s, so the size is unchanged; "

@@ -3,6 +3,8 @@
 import asyncio
 import functools
 
+import pytest
+
 from kvflow import Attention, Config, ModelSpec, Recurrent
 from kvflow.testing import (
     ControlledDevice,
@@ -118,3 +120,19 @@ async def test_a_request_that_a_full_host_turned_away_moves_once_the_host_has_ro
         await third
         assert caches[1].tier == "host"
         await caches[1].release_resources()
+
+
+@in_virtual_time
+async def test_a_shrink_leaves_no_copy_unstarted():
+    settings = config()
+    async with checked_manager(settings, stores=[ControlledStore()]) as manager:
+        settings.device.hold("device_to_host")
+        await FakeEngine(manager).serve(list(range(16)))
+        with pytest.raises(TimeoutError):  # It has chosen the pages that are to leave the device.
+            await asyncio.wait_for(FakeEngine(manager).serve(list(range(20, 36))), 0.1)
+        settings.device.release()
+        await asyncio.sleep(1)
+        await manager.resize("host", 8 * PAGE)
+        await manager.resize("host", 6 * PAGE)
+        await asyncio.sleep(1)
+        assert manager.stats().pages_in_use == 0
