@@ -1,0 +1,120 @@
+"""Whether a block costs more in a larger job, and whether memory grows as traffic goes by.
+
+    python tests/benchmarks/scaling.py                  CPU time at ten times the size
+    python tests/benchmarks/scaling.py --trace FILE     resident memory over ten replays
+
+The method is bookkeeping.py's. The device is full, so each new block evicts one.
+"""
+
+import argparse
+import asyncio
+import itertools
+import sys
+from pathlib import Path
+
+import attrs
+import bookkeeping_method as method
+import numpy as np
+from bookkeeping_kvflow import MODELS, driving, meta_config
+
+import kvflow
+from kvflow.cli.traces import read_trace
+
+LIVE_PROMPT, STEPS, REPLAYS = 256, 64, 10
+
+
+@attrs.frozen
+class Job:
+    capacity: int = 1_000_000
+    length: int = 8192
+    live: int = 1
+    requests: int = 40
+
+
+async def fill(driver, job):
+    count = job.capacity * 5 // 4 // job.length
+    await method.time_requests(driver, method.prompts(count, job.length, 1))
+
+
+async def block_costs(model, job):
+    """Nanoseconds for each block of a request, and for each row of a decode step."""
+    async with driving(meta_config(job.capacity, model)) as driver:
+        await fill(driver, job)
+        costs = {}
+        if job.live > 1:  # They stay live while the requests below are timed.
+            step = await method.decode_step(driver, job.live, LIVE_PROMPT, STEPS)
+            costs["decode"] = step * 1e3 / job.live
+        cold, hit = await method.cold_and_hit(driver, job.requests, job.length, 2)
+    blocks = job.length / method.BLOCK
+    return {"cold": cold * 1e3 / blocks, "hit": hit * 1e3 / blocks, **costs}
+
+
+async def tenfold(models, tiny):
+    base = Job(capacity=20_000, length=256, requests=2) if tiny else Job()
+    roomy = attrs.evolve(base, capacity=10 * base.capacity)
+    jobs = {
+        "tokens of cache": (base, "capacity"),
+        "live requests": (attrs.evolve(roomy, live=2 if tiny else 256), "live"),
+        "tokens of prompt": (roomy, "length"),
+    }
+    table = {}
+    for model, (what, (job, field)) in itertools.product(models, jobs.items()):
+        size = getattr(job, field)
+        small = await block_costs(model, job)
+        large = await block_costs(model, attrs.evolve(job, **{field: 10 * size}))
+        for work, cost in small.items():
+            table[f"{model}, {size:,} {what}, {work}"] = {
+                "As given": cost,
+                "At ten times": large[work],
+                "Ratio": large[work] / cost,
+            }
+    return table
+
+
+async def replays(model, trace, tiny):
+    """One manager serves the trace again and again, outputs too, with other tokens each time."""
+    table = {}
+    async with driving(meta_config(300_000 if tiny else 3_000_000, model)) as driver:
+        for replay in range(REPLAYS):
+            reused = total = 0
+            for request in itertools.islice(read_trace(trace), 5 if tiny else None):
+                prompt = request.prompt() ^ (replay << 26)
+                cache = await driver.prefill(prompt, request.output_length)
+                for start in range(0, request.output_length, driver.chunk):
+                    output = np.full(min(driver.chunk, request.output_length - start), replay)
+                    await cache.reserve(len(output))
+                    await cache.commit(output)
+                await cache.release_resources()
+                await asyncio.sleep(0)
+                reused, total = reused + cache.reused_tokens, total + len(prompt)
+            table[f"{model}, {replay + 1}"] = {
+                "Resident memory (KiB)": method.resident_memory() / 1024,
+                "Prompt tokens reused (%)": 100 * reused / total,
+            }
+    return table
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--trace", type=Path, help="replay this instead")
+    parser.add_argument("--model", choices=MODELS, default="full attention")
+    method.add_common_options(parser)
+    options = parser.parse_args()
+    method.freeze_heap()
+    if options.trace:
+        try:
+            table = asyncio.run(replays(options.model, options.trace, options.tiny))
+        except kvflow.KVFlowError as error:
+            sys.exit(str(error))
+        method.print_table("After replay", table)
+    else:
+        runs = [asyncio.run(tenfold([options.model], options.tiny)) for _ in range(options.runs)]
+        table = method.medians(runs)
+        method.print_table("CPU time a block, or a decoding row (ns)", table)
+    method.save(options.json, table)
+
+
+if __name__ == "__main__":
+    main()
