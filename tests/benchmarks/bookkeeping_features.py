@@ -176,7 +176,7 @@ async def scheduler_step(sizes, waiting, max_batch_size):
     ):
         for number in range(sizes.rows + waiting):
             scheduler.submit(np.full(DECODE_PROMPT, number), max_new_tokens=DECODE_PROMPT)
-        for steps in (64, 2 * sizes.steps):  # The prompts are computed in the first 64.
+        for steps in (64, 5 * sizes.steps // 2):  # The prompts are computed in the first 64.
             began = time.process_time()
             for _ in range(steps):
                 step = await scheduler.next_step()

@@ -51,16 +51,23 @@ async def cold_and_hit(driver, count, length, series=0):
     return statistics.median(cold) * 1e6, statistics.median(hit) * 1e6
 
 
-async def decode_step(driver, rows, length, steps):
-    """Mean microseconds a step. Rows differ in length, so some fill a block in every step."""
-    step = await driver.decoding(
-        [tokens(length + row % BLOCK, 101, row) for row in range(rows)], steps
-    )
+async def start_decoding(driver, rows, length, steps):
+    """Rows differ in length, so some fill a block in every step."""
+    batch = [tokens(length + row % BLOCK, 101, row) for row in range(rows)]
+    return await driver.decoding(batch, steps)
+
+
+async def time_steps(step, rows, steps):
+    """Mean microseconds a step."""
     samples = list(prompts(steps, rows, 102))
     began = time.process_time()
     for sample in samples:
         await step(sample)
     return (time.process_time() - began) / steps * 1e6
+
+
+async def decode_step(driver, rows, length, steps):
+    return await time_steps(await start_decoding(driver, rows, length, steps), rows, steps)
 
 
 def freeze_heap():

@@ -8,6 +8,7 @@ The method is bookkeeping.py's. The device is full, so each new block evicts one
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import sys
 from pathlib import Path
@@ -20,55 +21,66 @@ from bookkeeping_kvflow import MODELS, driving, meta_config
 import kvflow
 from kvflow.cli.traces import read_trace
 
-LIVE_PROMPT, STEPS, REPLAYS = 256, 64, 10
+LIVE_PROMPT, STEPS, ROUNDS, REPLAYS = 256, 64, 9, 10
 
 
 @attrs.frozen
 class Job:
     capacity: int = 1_000_000
     length: int = 8192
-    live: int = 1
-    requests: int = 40
+    live: int = 0
+    requests: int = 9
 
 
-async def fill(driver, job):
-    count = job.capacity * 5 // 4 // job.length
-    await method.time_requests(driver, method.prompts(count, job.length, 1))
-
-
-async def block_costs(model, job):
-    """Nanoseconds for each block of a request, and for each row of a decode step."""
+@contextlib.asynccontextmanager
+async def measuring(model, job):
+    """Gives a function that measures once: nanoseconds a block, and a row of a decode step."""
     async with driving(meta_config(job.capacity, model)) as driver:
-        await fill(driver, job)
-        costs = {}
-        if job.live > 1:  # They stay live while the requests below are timed.
-            step = await method.decode_step(driver, job.live, LIVE_PROMPT, STEPS)
-            costs["decode"] = step * 1e3 / job.live
-        cold, hit = await method.cold_and_hit(driver, job.requests, job.length, 2)
-    blocks = job.length / method.BLOCK
-    return {"cold": cold * 1e3 / blocks, "hit": hit * 1e3 / blocks, **costs}
+        overfull = job.capacity * 5 // 4 // job.length
+        await method.time_requests(driver, method.prompts(overfull, job.length))
+        if job.live:
+            step = await method.start_decoding(driver, job.live, LIVE_PROMPT, ROUNDS * STEPS)
+
+        async def measure(series):
+            cold, hit = await method.cold_and_hit(driver, job.requests, job.length, series)
+            blocks = job.length / method.BLOCK
+            costs = {"cold": cold * 1e3 / blocks, "hit": hit * 1e3 / blocks}
+            if job.live:
+                costs["decode"] = await method.time_steps(step, job.live, STEPS) * 1e3 / job.live
+            return costs
+
+        yield measure
 
 
-async def tenfold(models, tiny):
-    base = Job(capacity=20_000, length=256, requests=2) if tiny else Job()
+async def compare(model, job, field):
+    """The two sizes take turns, so that each ratio is of figures that met the same load."""
+    larger = attrs.evolve(job, **{field: 10 * getattr(job, field)})
+    rounds = []
+    async with measuring(model, job) as small, measuring(model, larger) as large:
+        for series in range(1, ROUNDS + 1):
+            before, after = await small(series), await large(series)
+            rounds.append(
+                {
+                    work: {"As given": cost, "Ten times": after[work], "Ratio": after[work] / cost}
+                    for work, cost in before.items()
+                }
+            )
+    return method.medians(rounds)
+
+
+async def tenfold(model, tiny):
+    base = Job(capacity=10_000, length=256, requests=1) if tiny else Job()
     roomy = attrs.evolve(base, capacity=10 * base.capacity)
     jobs = {
         "tokens of cache": (base, "capacity"),
-        "live requests": (attrs.evolve(roomy, live=2 if tiny else 256), "live"),
+        "live requests": (attrs.evolve(roomy, live=1 if tiny else 256), "live"),
         "tokens of prompt": (roomy, "length"),
     }
-    table = {}
-    for model, (what, (job, field)) in itertools.product(models, jobs.items()):
-        size = getattr(job, field)
-        small = await block_costs(model, job)
-        large = await block_costs(model, attrs.evolve(job, **{field: 10 * size}))
-        for work, cost in small.items():
-            table[f"{model}, {size:,} {what}, {work}"] = {
-                "As given": cost,
-                "At ten times": large[work],
-                "Ratio": large[work] / cost,
-            }
-    return table
+    return {
+        f"{model}, {getattr(job, field):,} {what}, {work}": cells
+        for what, (job, field) in jobs.items()
+        for work, cells in (await compare(model, job, field)).items()
+    }
 
 
 async def replays(model, trace, tiny):
@@ -110,7 +122,7 @@ def main():
             sys.exit(str(error))
         method.print_table("After replay", table)
     else:
-        runs = [asyncio.run(tenfold([options.model], options.tiny)) for _ in range(options.runs)]
+        runs = [asyncio.run(tenfold(options.model, options.tiny)) for _ in range(options.runs)]
         table = method.medians(runs)
         method.print_table("CPU time a block, or a decoding row (ns)", table)
     method.save(options.json, table)
