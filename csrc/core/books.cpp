@@ -143,6 +143,7 @@ void Books::release(Sequence& sequence) {
   // The caller may keep its handle for long after.
   sequence.tokens = std::vector<Token>();
   sequence.keys = std::vector<Key>();
+  sequence.page_keys = std::vector<Key>();
   sequence.visits = {};
   sequence.stored = std::vector<uint8_t>();
   sequence.holdings = std::vector<Holding>(groups());

@@ -11,22 +11,26 @@ Key key_in_group(const Key& block, int32_t group) { return chain(block, &group, 
 // keys[i] covers the first i blocks.
 void Books::extend_keys(Sequence& sequence, int blocks) const {
   std::vector<Key>& keys = sequence.keys;
+  const PrefixTree& tree = pages.tree;
+  // With stores the tree has keys of its own, so what it holds is not hashed again.
+  NodeId node = keys.empty() && tree.keyed() ? tree.find_root(sequence.scope) : kNoNode;
   if (keys.empty()) keys.push_back(sha256(sequence.scope.data(), sequence.scope.size()));
   while (std::ssize(keys) <= blocks) {
     Tokens block = Tokens(sequence.tokens).subspan((keys.size() - 1) * block_tokens, block_tokens);
-    keys.push_back(pages.tree.marks.extend(keys.back(), block));
+    if (node != kNoNode) node = tree.find(node, block);
+    keys.push_back(node != kNoNode ? tree.key(node) : tree.marks.extend(keys.back(), block));
   }
 }
 
 std::vector<Key> Books::block_keys(Sequence& sequence, int blocks) const {
   blocks = std::min(blocks, sequence.known() / block_tokens);
   extend_keys(sequence, blocks);
-  std::vector<Key> keys;
-  for (int block = 1; block <= blocks; ++block) {
+  std::vector<Key>& keys = sequence.page_keys;
+  for (int block = keys.size() / groups() + 1; block <= blocks; ++block) {
     for (int group = 0; group < groups(); ++group)
       keys.push_back(key_in_group(sequence.keys[block], group));
   }
-  return keys;
+  return {keys.begin(), keys.begin() + std::max(blocks, 0) * groups()};
 }
 
 Key Books::page_key(PageId id) const {

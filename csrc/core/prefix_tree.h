@@ -56,6 +56,7 @@ class PrefixTree {
 
   // From here on every node has a key. Until then no hash is computed.
   void start_keys();
+  bool keyed() const { return keyed_; }
   const Key& key(NodeId id) const { return keys_[id]; }
 
   MediaMarks marks;

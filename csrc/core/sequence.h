@@ -60,6 +60,7 @@ struct Sequence {
   uint64_t failures_seen = 0;
 
   std::vector<Key> keys;        // The chain of its blocks, as far as a store has needed it.
+  std::vector<Key> page_keys;   // By block, then group: a lookup's keys serve again at release.
   std::vector<uint8_t> stored;  // By block, then group: whether a store has that page.
   std::vector<std::pair<int, int>> to_load;  // Group and block of the pages a store must fill.
   std::array<int, 3> reused{};               // Tokens from the device, the host and the stores.
