@@ -104,7 +104,9 @@ class Services:
         """Repeat `attempt` until it is done. It waits for copies, never for another request."""
         while (outcome := attempt()) is not Outcome.DONE:
             missing = self.books.shortfall * self.tiers.capacity.geometry.slab_bytes
-            if self.admission.make_room(outcome):
+            again = self.admission.make_room(outcome)
+            self.check_open()  # A copy that it started may have ended every request.
+            if again:
                 continue
             if outcome is Outcome.NO_ROOM and not self.admission.room_is_coming:
                 raise OutOfPagesError(

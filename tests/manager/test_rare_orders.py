@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from kvflow import Attention, Config, ModelSpec, Recurrent
+from kvflow import Attention, Config, DeviceError, ModelSpec, Recurrent
 from kvflow.testing import (
     ControlledDevice,
     ControlledStore,
@@ -136,3 +136,14 @@ async def test_a_shrink_leaves_no_copy_unstarted():
         await manager.resize("host", 6 * PAGE)
         await asyncio.sleep(1)
         assert manager.stats().pages_in_use == 0
+
+
+@in_virtual_time
+async def test_a_request_ended_by_the_copy_that_makes_its_room_takes_no_room():
+    settings = config(host_size=8 * PAGE)
+    async with checked_manager(settings) as manager:
+        await FakeEngine(manager).serve(list(range(16)))
+        await manager.settle()
+        settings.device.break_down()
+        with pytest.raises(DeviceError):
+            await manager.add_dummy_requests(1, 16)
