@@ -107,6 +107,11 @@ Outcome Books::place(Sequence& sequence, const Promise& promise, std::span<const
     sequence.reserved = std::max(sequence.reserved, committed);
     sequence.failures_seen = 0;
   } else {
+    // The hit is unpinned until the next attempt, and writes left queued would take its host slots.
+    auto only_on_host = [&](const Need& need) {
+      return need.kind != Need::kBlank && !pages[need.page].on_device();
+    };
+    if (std::ranges::any_of(needs, only_on_host)) pages.write_dirty(false);
     for (const Need& need : needs | std::views::reverse) {
       if (need.kind == Need::kShare) pages.unpin(need.page);
     }

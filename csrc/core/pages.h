@@ -99,6 +99,8 @@ class Pages {
   void drop_device_copy(PageId id);
   bool write_to_host(PageId id);
   bool host_could_hold(std::span<const int64_t> pages) const;
+  // Pages that find no host slot go unwritten; if `patient`, only once no host copy is running.
+  void write_dirty(bool patient = true);
   void write_ahead();
   void set_limit(Tier tier, int slabs);
   bool vacate(Tier tier);
@@ -160,7 +162,6 @@ class Pages {
   bool make_room(int group, int64_t wanted_bytes, int64_t& foreign_bytes);
   bool make_room_in_claimed(int group, int64_t wanted_bytes);
   bool empty_slab(int slab);
-  void write_dirty();
   Ticket enqueue(Job job, PageId source, PageId destination);
   Ticket new_transfer(Job job);
 

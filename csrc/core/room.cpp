@@ -173,11 +173,11 @@ bool Pages::host_could_hold(std::span<const int64_t> pages) const {
   return slabs <= pools_[kHost].bound();
 }
 
-void Pages::write_dirty() {
+void Pages::write_dirty(bool patient) {
   while (!dirty_.empty()) {
     PageId id = dirty_.front;
     if (write_to_host(id) || id != dirty_.front) continue;
-    if (host_transfers_) return;  // Their slots can be evicted once they end.
+    if (patient && host_transfers_) return;  // Their slots can be evicted once they end.
     pages_[id].written = true;
     refile(id);
   }

@@ -289,3 +289,12 @@ async def test_a_row_that_ran_elsewhere_in_between_drains_on_its_batchs_stream(d
         assert await stays_pending(release)
         ours.release()
         await release
+
+
+@pytest.mark.parametrize("host_pages", [64, 80, 96])
+async def test_making_room_for_a_hit_does_not_evict_it_from_a_small_host(host_pages):
+    tokens = prompt(1, 64 * 16)
+    async with rig(pages=64, host_pages=host_pages) as (manager, engine):
+        await push_to_host(manager, engine, tokens, 64)
+        cached = await manager.probe(tokens)
+        assert await engine.serve(tokens) == cached > 48 * 16
