@@ -330,6 +330,7 @@ async def test_a_fill_keeps_its_pages_until_it_ends_and_its_failure_is_its_own()
         {"max_new_tokens": 10**6},
         {"priority": 101},
         {"priority": "high"},
+        {"priority": np.array([1, 2])},
         {"stop_tokens": 7},
         {"stop_tokens": ["a"]},
         {"prefilled": True},

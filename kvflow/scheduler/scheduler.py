@@ -14,7 +14,7 @@ from kvflow.cache import Tokens
 from kvflow.core.scope import Media
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedError
 from kvflow.manager import MAX_PRIORITY, KVCacheManager, Salt
-from kvflow.model import whole_number
+from kvflow.model import as_int, whole_number
 from kvflow.runtime.arguments import checked_count
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Fill, Job
@@ -190,10 +190,9 @@ class Scheduler:
 
 
 def _checked_priority(priority: Any) -> int:
-    whole = hasattr(priority, "__index__") and not isinstance(priority, bool)
-    if not whole or abs(priority) > MAX_PRIORITY:
+    if (number := as_int(priority)) is None or abs(number) > MAX_PRIORITY:
         raise InvalidArgumentError(
             f"priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, "
             f"not {priority!r}"
         )
-    return int(priority)
+    return number
