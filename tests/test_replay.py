@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,6 +70,13 @@ def test_the_summary_labels_simulated_time_and_tells_of_refusals(trace, capsys):
     assert "1 of 3 finished" in out
     assert "Simulated first token" in out
     assert "2 of 3 requests were refused" in err
+
+
+async def test_a_request_that_cannot_fit_is_refused_before_its_prompt_is_made():
+    config = kvflow.Config(replay_workload.MODEL, device="meta", device_size="1k tokens")
+    huge = SimpleNamespace(arrival=0.0, input_length=2**26, output_length=1)
+    result = await replay(config, [huge])
+    assert (result.requests, result.refused) == (1, 1)
 
 
 @pytest.mark.parametrize(

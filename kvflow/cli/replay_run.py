@@ -16,7 +16,6 @@ import numpy as np
 
 from kvflow.cli.replay_workload import Ints, Request, token_after
 from kvflow.config import Config
-from kvflow.errors import RequestTooLargeError
 from kvflow.manager import KVCacheManager
 from kvflow.scheduler import Generation, Scheduler, SchedulerStats, Step
 from kvflow.stats import Stats
@@ -162,18 +161,19 @@ class _Run:
         result, options = self.result, self._options
         result.requests += 1
         length = 0 if options.prompts_only else request.output_length
-        prompt = request.prompt()
-        try:
-            self.scheduler.submit(
-                prompt,
-                max_new_tokens=length and (options.max_new_tokens or length),
-                stop_tokens=[token_after(int(prompt[-1]), length)],
-                payload=Arrival(result.requests, arrival, request.fraction_read),
-            )
-        except RequestTooLargeError:
+        declared = length and (options.max_new_tokens or length)
+        # Checked here, because making up a prompt of millions of tokens is slow.
+        if request.input_length + declared > self._manager.max_sequence_length:
             result.refused += 1
-        else:
-            self._unfinished += 1
+            return
+        prompt = request.prompt()
+        self.scheduler.submit(
+            prompt,
+            max_new_tokens=declared,
+            stop_tokens=[token_after(int(prompt[-1]), length)],
+            payload=Arrival(result.requests, arrival, request.fraction_read),
+        )
+        self._unfinished += 1
 
     async def _step(self) -> None:
         step = await anext(self.scheduler)
