@@ -53,6 +53,16 @@ def test_declared_lengths_and_a_full_queue_change_no_output(run, trace):
     assert result["simulated"]["seconds"] < 1
 
 
+def test_a_config_that_states_no_dtype_can_be_given_one(run, trace, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "llama", "num_hidden_layers": 1}')
+    wide, narrow = (
+        run(trace, "--model", config, "--dtype", dtype)["tiers"]["device"]["capacity_bytes"]
+        for dtype in ("bfloat16", "fp8")
+    )
+    assert wide == 2 * narrow
+
+
 def test_prompts_only_and_limit(run, trace):
     result = run(trace, "--prompts-only", "--limit", 2)
     assert (result["requests"], result["generated_tokens"], result["mean_batch_size"]) == (2, 0, 1)
@@ -89,6 +99,7 @@ async def test_a_request_that_cannot_fit_is_refused_before_its_prompt_is_made():
         ["--device-size", "lots"],
         ["--disk-path", "folder"],
         ["--model", "missing.json"],
+        ["--dtype", "fp8"],
     ],
 )
 def test_bad_input_gets_a_message(argv, capsys):

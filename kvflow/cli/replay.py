@@ -19,6 +19,7 @@ from kvflow.cli.replay_summary import ProgressBar, figures, print_summary
 from kvflow.cli.report_sweep import Point, print_sweep, sweep_configs
 from kvflow.cli.traces import read_trace
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
+from kvflow.errors import ConfigError
 from kvflow.model import MAX_TOKENS, ModelSpec
 
 _TRACE_DEVICE_SIZE = "1M tokens"
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("cache").add_argument
     add("--model", metavar="CONFIG", help="a Hugging Face config.json (a small built-in model)")
+    add("--dtype", help="of --model's KV, such as bfloat16, fp8 or fp4 (the model's)")
     add(
         "--device",
         help="cpu, cuda:N and auto move and check real bytes; meta keeps only the books "
@@ -92,12 +94,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     report.add_arguments(parser)
 
 
+def _model(args: argparse.Namespace) -> ModelSpec:
+    if args.model is not None:
+        return ModelSpec.from_hf_config(args.model, dtype=args.dtype)
+    if args.dtype is not None:
+        raise ConfigError("--dtype is for a model of your own; give --model too")
+    return replay_workload.MODEL
+
+
 def config_from(args: argparse.Namespace) -> Config:
     chat = args.trace is None
     real_bytes = args.disk_path is not None or (chat and args.model is None)
     sizes: Any = (_CHAT_DEVICE_SIZE, _CHAT_HOST_SIZE) if chat else (_TRACE_DEVICE_SIZE, 0)
     return Config(
-        replay_workload.MODEL if args.model is None else ModelSpec.from_hf_config(args.model),
+        _model(args),
         device=("cpu" if real_bytes else "meta") if args.device is None else args.device,
         device_size=sizes[0] if args.device_size is None else args.device_size,
         host_size=sizes[1] if args.host_size is None else args.host_size,
