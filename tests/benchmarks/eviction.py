@@ -20,8 +20,10 @@ SMALL_MODEL = kvflow.ModelSpec(
 
 
 async def feed(cache, tokens, chunk):
-    for start in range(0, len(tokens), chunk):
-        piece = tokens[start : start + chunk]
+    while len(tokens):
+        snapshot = cache.snapshot_position
+        count = min(chunk, snapshot - cache.committed_tokens) if snapshot else chunk
+        piece, tokens = tokens[:count], tokens[count:]
         await cache.reserve(len(piece))
         await cache.commit(piece)
 
