@@ -9,7 +9,8 @@ namespace {
 // Half-lives, in epochs.
 constexpr float kLastingLife = 64, kRecentLife = 8;
 // The leads, in standard deviations, that bring the plan into force and that throw it out at once.
-constexpr float kConfidence = 1, kAlarm = -3;
+// The first is tested at every epoch, so a lower bar would sooner or later be met by luck.
+constexpr float kConfidence = 4, kAlarm = -3;
 
 }  // namespace
 
