@@ -169,7 +169,7 @@ def create_app(model, tokenizer, manager, scheduler, tasks):
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
     registry = prometheus_client.CollectorRegistry()
     registry.register(Collector(manager))
-    stop = model.generation_config.eos_token_id or tokenizer.eos_token_id
+    stop = model.generation_config.eos_token_id or tokenizer.eos_token_id or []
     name, started = model.name_or_path, int(time.time())
 
     def tokenize(chat):
@@ -289,9 +289,10 @@ def main():
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         return f"cannot load {args.model} on {args.device}: {error}"
     try:
-        return asyncio.run(serve(model, tokenizer, args))
-    except kvflow.KVFlowError as error:
-        return f"kvflow: {error}"
+        status = asyncio.run(serve(model, tokenizer, args))
+    except* kvflow.KVFlowError as errors:
+        status = f"kvflow: {errors.exceptions[0]}"
+    return status
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ class Batch:
         if (size := 4 * rows * limit[2] + 16 * limit[1]) > MAX_TABLE_BYTES:
             raise InvalidArgumentError(
                 f"tables of this size take {format_size(size)}, over the limit of "
-                f"{format_size(MAX_TABLE_BYTES)}; give a smaller max_rows, max_tokens or max_length"
+                f"{format_size(MAX_TABLE_BYTES)}; lower max_rows, max_tokens, or the max_length "
+                "of the batch or of the model"
             )
         return limit
 

@@ -21,6 +21,8 @@ from kvflow.runtime.tasks import Signal
 if TYPE_CHECKING:
     from kvflow._native.core import _BlockEvent
 
+__all__ = ["Cleared", "Event", "EventStream", "Gap", "Removed", "Stored"]
+
 MAX_BLOCKS = 2**17
 _TIERS = ("device", "host")
 _hash, _parent, _tokens = map(operator.itemgetter, (3, 4, 5))  # Of a block from the books.

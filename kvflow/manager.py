@@ -122,7 +122,9 @@ class KVCacheManager:
 
     async def acquire(self, prompt: Tokens, **options: Any) -> Cache:
         """`create`, then wait in line until the request is sure to be able to finish."""
-        self._services.admission.check_not_full()
+        if self._services.admission.full:  # "Retry later" is no answer to one that can never fit.
+            checked_length(self._services, prompt_length(prompt), options.get("max_new_tokens", 0))
+            self._services.admission.check_not_full()
         cache = self.create(prompt, **options)
         await cache.resume()
         return cache

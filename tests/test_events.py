@@ -1,3 +1,4 @@
+import array
 import asyncio
 import contextlib
 import json
@@ -113,7 +114,7 @@ async def test_a_prompt_is_one_event_for_each_group_and_its_salt_stays_home():
         full, window = unread(stream)
         await serve(manager, list(range(10)), salt="tenant-b", adapter="v2")
         other, _ = unread(stream)
-    assert full == Stored("device", "full", window.hashes, None, tuple(range(8)), "v2")
+    assert full == Stored("device", "full", window.hashes, None, array.array("i", range(8)), "v2")
     assert len({*full.hashes, *other.hashes}) == 4
     assert "tenant" not in repr(full)
     assert "0, 1, 2" not in repr(full)

@@ -33,7 +33,11 @@ NOT_CONSTRUCTED |= {"StateGraph", "Operation", "StoreOperation"}
 def signature(function):
     found = inspect.signature(function)
     plain = [one.replace(annotation=one.empty) for one in found.parameters.values()]
-    return str(found.replace(parameters=plain, return_annotation=found.empty)).replace("self, ", "").replace("(self)", "()")
+    return (
+        str(found.replace(parameters=plain, return_annotation=found.empty))
+        .replace("self, ", "")
+        .replace("(self)", "()")
+    )
 
 
 def describe(name, value):
@@ -62,7 +66,9 @@ def module_lines(name):
 
 def command_lines():
     for command, (module, _) in COMMANDS.items():
-        importlib.import_module(module).add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        importlib.import_module(module).add_arguments(
+            parser := argparse.ArgumentParser(add_help=False)
+        )
         for action in parser._actions:
             yield f"cli:{command} {' '.join(action.option_strings) or action.dest}"
 

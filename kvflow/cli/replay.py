@@ -20,7 +20,7 @@ from kvflow.cli.report_sweep import Point, print_sweep, sweep_configs
 from kvflow.cli.traces import read_trace
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
 from kvflow.errors import ConfigError
-from kvflow.model import MAX_TOKENS, ModelSpec
+from kvflow.model import MAX_TOKENS, ModelSpec, Recurrent
 
 _TRACE_DEVICE_SIZE = "1M tokens"
 _CHAT_DEVICE_SIZE, _CHAT_HOST_SIZE = "8k tokens", "32k tokens"
@@ -105,9 +105,12 @@ def _model(args: argparse.Namespace) -> ModelSpec:
 def config_from(args: argparse.Namespace) -> Config:
     chat = args.trace is None
     real_bytes = args.disk_path is not None or (chat and args.model is None)
-    sizes: Any = (_CHAT_DEVICE_SIZE, _CHAT_HOST_SIZE) if chat else (_TRACE_DEVICE_SIZE, 0)
+    model = _model(args)
+    # Recurrent state is no part of a size in tokens, so such a model gets the larger default.
+    small = chat and not any(isinstance(layer, Recurrent) for layer in model.layers)
+    sizes: Any = (_CHAT_DEVICE_SIZE, _CHAT_HOST_SIZE) if small else (_TRACE_DEVICE_SIZE, 0)
     return Config(
-        _model(args),
+        model,
         device=("cpu" if real_bytes else "meta") if args.device is None else args.device,
         device_size=sizes[0] if args.device_size is None else args.device_size,
         host_size=sizes[1] if args.host_size is None else args.host_size,

@@ -15,6 +15,8 @@ from kvflow.manager import KVCacheManager
 from kvflow.runtime.arguments import checked_seconds
 from kvflow.stats import Stats
 
+__all__ = ["Collector"]
+
 try:
     from prometheus_client import Metric, registry
 except ImportError as error:

@@ -20,6 +20,8 @@ from kvflow.log import log
 from kvflow.manager import KVCacheManager
 from kvflow.model import LatentAttention, whole_number
 
+__all__ = ["publish"]
+
 try:
     import msgspec
     import zmq

@@ -55,9 +55,13 @@ class Admission:
         queue = (*self._returning, *self._arriving)
         return queue.index(request) if request in self else len(queue)
 
+    @property
+    def full(self) -> bool:
+        return len(self._arriving) >= self._services.config.max_waiting
+
     def check_not_full(self) -> None:
-        limit = self._services.config.max_waiting
-        if len(self._arriving) >= limit:
+        if self.full:
+            limit = self._services.config.max_waiting
             raise OverloadedError(
                 f"{limit:,} requests are waiting already; retry later, or raise Config.max_waiting"
             )

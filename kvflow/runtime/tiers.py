@@ -36,7 +36,11 @@ class Traffic:
 def device_capacity(config: Config, layout: Layout, geometry: Geometry) -> Capacity:
     capacity = Capacity(config, layout, geometry)
     if not capacity.max_sequence_length:
-        least = (1 + capacity.slabs_for(capacity.pages_needed(1))) * geometry.slab_bytes
+        least, tried = 0, capacity
+        while not tried.max_sequence_length:  # Another size may be cut into other slabs.
+            slabs = 1 + tried.slabs_for(tried.pages_needed(1))
+            least = max(least + 1, slabs * tried.geometry.slab_bytes)
+            tried = Capacity(config, layout, layout.carve(least))
         raise ConfigError(
             f"the device size has no room for the null page and one request; give at least "
             f"{least:,} bytes ({format_size(least)})"

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from rigs import FULL, config_of, prompt, rig
@@ -139,3 +141,12 @@ async def test_a_watcher_that_raises_or_leaves_harms_no_request_and_no_other_wat
             assert len(calls) == 1
             await engine.feed(cache, TOKENS)
         assert cache.state == "released"
+
+
+def test_the_size_that_the_error_advises_is_enough():
+    head = {"kv_heads": 16, "head_dim": 128, "dtype": "bfloat16"}
+    layers = [kvflow.Attention(**head)] * 10 + [kvflow.Attention(**head, window=1024)] * 52
+    with pytest.raises(kvflow.ConfigError, match="at least") as refusal:
+        kvflow.KVCacheManager(config_of(*layers, device="meta", device_size=1))
+    advised = re.search(r"at least ([\d,]+)", str(refusal.value))[1]
+    assert kvflow.KVCacheManager(config_of(*layers, device_size=advised)).max_sequence_length

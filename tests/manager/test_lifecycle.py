@@ -290,6 +290,8 @@ async def test_admission_is_in_order_and_a_cancelled_waiter_lets_the_next_in():
         assert (short.why_waiting().behind, short.why_waiting().position) == ("long", 1)
         with pytest.raises(kvflow.OverloadedError):
             await manager.acquire(prompt(4, 16))
+        with pytest.raises(kvflow.RequestTooLargeError):
+            await manager.acquire(prompt(4, 129))
         waits[0].cancel()
         await waits[1]
         assert manager.stats().waits == 2
