@@ -12,7 +12,7 @@ from bookkeeping import DRIVERS, HIT_RATE
 from matplotlib.figure import Figure
 
 OURS, THEIRS, INK = "#1f6feb", "#afb8c1", "#1f2328"
-STYLE = {"font.size": 9, "text.color": INK, "svg.hashsalt": "kvflow"}
+STYLE = {"font.size": 9, "text.color": INK, "svg.fonttype": "none", "svg.hashsalt": "kvflow"}
 
 
 def draw_panel(axes, title, cells):
