@@ -13,7 +13,13 @@ import attrs
 from kvflow import lifecycle
 from kvflow._native import core
 from kvflow._native.core import Outcome
-from kvflow.errors import DeviceError, InvalidStateError, KVFlowError, PageLostError
+from kvflow.errors import (
+    DeviceError,
+    InvalidArgumentError,
+    InvalidStateError,
+    KVFlowError,
+    PageLostError,
+)
 from kvflow.lifecycle import State
 from kvflow.log import log, tracing
 from kvflow.runtime.archive import REMOTE
@@ -304,7 +310,8 @@ class Request:
         return self._swept or not busy
 
     def _fence(self) -> None:
-        self._fences = (self.sequence.fence, self.services.tiers.fence(self.stream))
+        self._fences = (self.sequence.fence,)  # The last commit's holds even if this one fails.
+        self._fences += (self.services.tiers.fence(self.stream),)
 
     # The handlers.
 
@@ -422,7 +429,8 @@ class Request:
         """Leave every queue, and mark the end of the caller's work on its stream."""
         self.services.admission.leave(self)
         if self.state is not State.SUSPENDED:
-            with contextlib.suppress(DeviceError):  # The manager has heard of it, and is ending.
+            # The manager is ending, or the stream is capturing or foreign and so runs nothing here.
+            with contextlib.suppress(DeviceError, InvalidArgumentError):
                 self._fence()
 
     async def release_resources(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 
 import attrs
 import numpy as np
@@ -44,6 +45,9 @@ class CudaDevice:
         """The routes on which the copy kernel is used, and up to what page size."""
         self._workers: _Workers | None = None
         self._memories = Memories()
+        self._table_streams: weakref.WeakKeyDictionary[BackedMemory, int] = (
+            weakref.WeakKeyDictionary()
+        )
 
     @property
     def failure(self) -> DeviceError | None:
@@ -108,10 +112,11 @@ class CudaDevice:
 
     def fence(self, stream: Stream, done: Done) -> bool:
         workers = self._working()
-        ticket = workers.completions.new_ticket()
-        if status := workers.cuda.fence(ticket, stream_handle(stream)):
+        handle, ticket = stream_handle(stream), workers.completions.new_ticket()
+        if status := workers.cuda.fence(ticket, handle):
             raise self._gpu.stream_error(status, "recording an event")
-        workers.completions.expect(ticket, done)
+        read = [table.region for table, used in self._table_streams.items() if used == handle]
+        workers.completions.expect(ticket, _KeepMapped(read, done))
         return True
 
     def upload(
@@ -128,7 +133,8 @@ class CudaDevice:
             )
         except (IndexError, TypeError):
             raise range_error(table.size) from None
-        workers.completions.expect(ticket, _KeepMapped(table.region))
+        workers.completions.expect(ticket, _KeepMapped([table.region]))
+        self._table_streams[table] = handle
         if status == native.RING_FULL:
             raise DeviceError(
                 f"{self.name} has not taken earlier table uploads in {UPLOAD_SECONDS:g} seconds; "
@@ -180,12 +186,14 @@ class CudaDevice:
 
 @attrs.frozen
 class _KeepMapped:
-    """The `done` of an upload: a table that is closed meanwhile stays mapped until then."""
+    """A `done` until which tables stay mapped: unmapping does not wait for queued kernels."""
 
-    region: Region
+    regions: list[Region | None]
+    done: Done | None = None
 
     def __call__(self, error: DeviceError | None) -> None:
-        pass
+        if self.done is not None:
+            self.done(error)
 
 
 class CudaMirror:

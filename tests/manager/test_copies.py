@@ -1,6 +1,7 @@
 """Copies and forward passes that are slow, or fail."""
 
 import asyncio
+import gc
 
 import pytest
 from rigs import FULL, config_of, device_pages, idle, prompt, rig, stays_pending, until
@@ -298,3 +299,40 @@ async def test_making_room_for_a_hit_does_not_evict_it_from_a_small_host(host_pa
         await push_to_host(manager, engine, tokens, 64)
         cached = await manager.probe(tokens)
         assert await engine.serve(tokens) == cached > 48 * 16
+
+
+async def test_a_request_that_ends_while_its_stream_is_capturing_is_still_released(driver):
+    stream = driver.stream()
+    async with rig(device="cuda:0", stream=stream) as (manager, _):
+        cache = await manager.acquire(prompt(1, 32))
+        await cache.reserve(32)
+        stream.hold()
+        await cache.commit(prompt(1, 32))
+        stream.capture()
+        releasing = asyncio.create_task(cache.release_resources())
+        assert await stays_pending(releasing)
+        stream.capture(False)
+        stream.release()
+        await releasing
+        assert (cache.state, manager.stats().pages_in_use) == ("released", 0)
+
+
+async def test_a_dropped_batch_keeps_its_tables_until_its_forward_pass_has_run(driver):
+    stream = driver.stream()
+    async with rig(device="cuda:0", stream=stream) as (manager, _):
+        async with manager.request(prompt(1, 5)) as cache:
+            batch = manager.batch([cache])
+            await batch.reserve(5)
+            address = batch.tables(0, on_device=True).lengths.address
+            stream.synchronize()
+            stream.hold()
+            lengths = stream.read(address, 4)
+            await batch.commit(prompt(1, 5), counts=[5])
+            mapped = driver.live_handles()["mappings"]
+            del batch
+            await asyncio.sleep(0.1)
+            gc.collect()
+            still_mapped = driver.live_handles()["mappings"]
+            stream.release()
+        assert (still_mapped, lengths.view("int32")[0]) == (mapped, 5)
+        await until(lambda: driver.live_handles()["mappings"] < mapped)
