@@ -61,6 +61,15 @@ Header read_header(int file) {
   return header;
 }
 
+// Whether the first block is what a crash or a truncation leaves: zeros, or the start of a header.
+bool is_wiped(int file) {
+  std::array<char, kBlock> block{};
+  move_all(file, Direction::kRead, block.data(), kBlock, 0);
+  const auto magic = Header{}.magic;
+  const auto rest = std::ranges::mismatch(block, magic).in1;
+  return std::all_of(rest, block.end(), [](char byte) { return byte == 0; });
+}
+
 void write_header(int file) {
   Header header;
   header.crc = header.expected_crc();
@@ -113,7 +122,7 @@ void Files::check_format() const {
   uint32_t newer = 0, maybe_newer = 0;
   for (int file : {int{index_}, int{pages_}}) {
     // Sized first, since another process may be creating the store right now.
-    if (size_of(file) == 0) continue;
+    if (size_of(file) == 0 || is_wiped(file)) continue;
     blank = false;
     const Header header = read_header(file);
     if (header.magic != Header{}.magic) continue;

@@ -136,6 +136,23 @@ async def test_a_store_that_lost_a_file_opens_empty(tmp_path, name):
         assert await put(store, [1]) == await get(store, [1]) == [1]
 
 
+@pytest.mark.parametrize(
+    "wipe",
+    [
+        lambda data: data[:5],
+        lambda data: bytes(len(data)),
+        lambda data: bytes(2 * BLOCK) + data[2 * BLOCK :],
+    ],
+    ids=["cut inside the header", "all zeros", "zeros at the start"],
+)
+async def test_a_store_with_no_header_or_record_left_opens_empty(tmp_path, wipe):
+    files = await filled(tmp_path, [100] * 3)
+    write_files(tmp_path, {name: wipe(data) for name, data in files.items()})
+    async with opened(DiskStore(tmp_path, MIB)) as store:
+        assert store.usage().pages == 0
+        assert await put(store, [1]) == await get(store, [1]) == [1]
+
+
 def mutate(rng, files, slots):
     data = files[rng.choice([INDEX, INDEX, PAGES])]
     at, length = rng.randrange(len(data) + 1), rng.choice([1, 8, 88, 5000])
