@@ -48,7 +48,10 @@ def _folder(path: Any) -> Path | None:
         return None
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ConfigError(f"disk_path must name a folder, not {path!r}")
-    return Path(path).expanduser()
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, TypeError):  # An unknown user's home, or a path of bytes.
+        raise ConfigError(f"disk_path {path!r} cannot be resolved; give its full path") from None
 
 
 def _seconds(_: Any, field: attrs.Attribute[Any], value: Any) -> None:

@@ -59,6 +59,7 @@ def test_sizes_read_as_people_write_them(size, expected):
         {"draft_model": "small"},
         {"disk_size": "1GB"},
         {"disk_path": "cache"},
+        {"disk_path": "~no such user/cache", "disk_size": "1GB"},
         {"device": "meta", "disk_path": "cache", "disk_size": "1GB"},
     ],
     ids=lambda options: str(options)[:40],
