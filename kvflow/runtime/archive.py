@@ -33,7 +33,7 @@ def configured_stores(config: Config) -> list[Store]:
     if config.remote_url is not None:
         from kvflow.storage.remote import RemoteStore
 
-        stores.append(RemoteStore(config.remote_url))
+        stores.append(RemoteStore(config.remote_url, timeout=config.io_timeout / 2))
     return stores
 
 

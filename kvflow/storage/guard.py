@@ -38,7 +38,7 @@ class StoreCounters:
 
 @attrs.define
 class Channel:
-    """One direction of a store. A full disk stops writes, and must not stop reads."""
+    """One direction of a store. Writes that hang must not stop reads."""
 
     backoff: Backoff = attrs.Factory(Backoff)
     bytes: int = 0
@@ -183,18 +183,15 @@ class Guard:
     async def _run(
         self, channel: Channel, pages: Pages, call: Callable[[], Awaitable[Mask]]
     ) -> Mask:
-        errors = self.store.usage().errors
         try:
             succeeded = await call()
         except Exception as error:
             self._fail(channel.backoff, type(error).__name__)
             return np.zeros(len(pages), np.bool_)
         channel.bytes += int(pages.sizes[succeeded].sum())
+        # A prompt refusal keeps nobody waiting, and a pause would lose pages once there is room.
         if succeeded.any():
             channel.backoff.succeed()
-        elif channel is self.writes and self.store.usage().errors > errors:
-            # Failed reads need no pause: the store forgets each bad page.
-            channel.backoff.fail(_now())
         return succeeded
 
     def _fail(self, backoff: Backoff, cause: str) -> None:

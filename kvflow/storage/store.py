@@ -66,7 +66,7 @@ class Store(Protocol):
         """True where the bytes are verified against the key. A bad entry is forgotten."""
 
     async def write(self, pages: Pages, ranks: Numbers, *, pinned: bool = False) -> Mask:
-        """The lowest rank is evicted first. A pinned page stays until `discard`, or a restart."""
+        """The lowest rank is evicted first. A pinned page is kept for a later `discard`."""
 
     def touch(self, keys: Keys, ranks: Numbers) -> None:
         """Raise the ranks of those keys that are stored or being written."""
@@ -74,7 +74,11 @@ class Store(Protocol):
     async def discard(self, keys: Keys) -> None: ...
 
     async def clear(self) -> None:
-        """Forget the namespace's unpinned pages for good, those being written too."""
+        """Forget the namespace's pages for good, those being written too.
+
+        The disk keeps pinned pages, which are live requests' own. The remote store does not: an
+        arriving hand-off is published, and would bring back what was computed before the clear.
+        """
 
     def usage(self) -> StoreUsage: ...
 

@@ -161,7 +161,7 @@ class Stores:
             await guard.discard(keys)
 
     async def clear(self) -> None:
-        """Forget all unpinned pages, those being saved too. Raises StoreError if a store cannot."""
+        """Clear every store, and void the running saves. Raises StoreError if a store cannot."""
         self._clears += 1
         failures: list[StoreError] = []
 

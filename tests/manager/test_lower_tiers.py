@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import resource
 import struct
 
 import attrs
@@ -331,3 +332,42 @@ async def test_a_hit_suspended_to_disk_before_its_first_reserve_comes_back(disk)
             assert cache.tier == "disk"
             await cache.resume()
             await engine.feed(cache, CACHED[:33])
+
+
+async def test_the_first_prefix_after_a_full_disk_has_room_again_is_stored(disk):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    async with rig(pages=9, **disk) as (manager, engine):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            for number in range(2, 8):
+                await engine.serve(prompt(number, 128))
+                await idle(manager)
+                await asyncio.sleep(0.02)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert manager.stats().tiers["disk"].errors
+        await engine.serve(CACHED)
+    async with rig(**disk) as (_, engine):
+        assert await reuse(engine, CACHED, 128) == 128
+
+
+async def test_a_clear_voids_a_hand_off_that_nobody_has_claimed():
+    with servers.server() as server:
+        async with rig(remote_url=server.url) as (manager, engine):
+            async with manager.request(CACHED) as cache:
+                await engine.feed(cache, CACHED)
+                ticket = await cache.hand_off()
+            await manager.clear()
+            with pytest.raises(kvflow.PageLostError):
+                await manager.acquire(CACHED, max_new_tokens=1, prefilled=ticket)
+            assert await manager.probe(CACHED) == 0
+
+
+async def test_a_slow_server_gets_the_patience_that_io_timeout_asks_for():
+    with servers.server() as server:
+        async with rig(remote_url=server.url, io_timeout=60) as (_, engine):
+            await engine.serve(CACHED)
+        async with rig(remote_url=server.url, io_timeout=60) as (manager, _):
+            server.pause()
+            asyncio.get_running_loop().call_later(1.3, server.resume)
+            assert await manager.probe([*CACHED, 1]) == 128
