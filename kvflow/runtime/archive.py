@@ -59,7 +59,8 @@ class Archive:
         )
         self._tiers, self._books, self._tasks = tiers, tiers.books, tasks
         self._block = config.tokens_per_block
-        self._wall_epoch = time.time()
+        tiers.tell_time()  # The books' clock began before the pools were mapped.
+        self._wall_epoch = time.time() - self._books.now
         self._writers = 0
         self._patience: asyncio.TimerHandle | None = None
         self._clears_begun = self._clears_ended = 0

@@ -14,6 +14,7 @@ from rigs import FULL, idle, prompt, reuse, rig, state_of_one_page, stays_pendin
 from view_bytes import read_bytes, write_bytes
 
 import kvflow
+from kvflow.runtime.tiers import Tiers
 from kvflow.testing import ControlledStore
 
 CACHED = prompt(1, 128)
@@ -371,3 +372,19 @@ async def test_a_slow_server_gets_the_patience_that_io_timeout_asks_for():
             server.pause()
             asyncio.get_running_loop().call_later(1.3, server.resume)
             assert await manager.probe([*CACHED, 1]) == 128
+
+
+async def test_a_slow_start_does_not_rank_pages_in_the_future(disk, monkeypatch):
+    allocate = Tiers.allocate
+
+    async def slowly(*arguments):
+        await asyncio.sleep(0.5)
+        await allocate(*arguments)
+
+    tokens = prompt(1, 40 * 16 + 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tiers, "allocate", slowly)
+        async with rig(**disk) as (_, engine):
+            await engine.serve(tokens)
+    async with rig(**disk | {"disk_size": 24 * 4096}) as (manager, _):
+        assert await manager.probe(tokens) == 20 * 16
