@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import re
-from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -62,7 +62,7 @@ def _tls_options(query: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in parse_qsl(query, keep_blank_values=True):
         if name in _FILE_OPTIONS:
-            if not Path(value).is_file():
+            if not os.path.isfile(value):  # noqa: PTH113 (never raises)
                 raise ConfigError(f"{name} in the remote URL names no file; give a PEM file's path")
             options[name] = value
         elif name not in _CHOICE_OPTIONS:

@@ -132,6 +132,7 @@ async def test_rejected_credentials_are_a_typed_error_that_hides_them():
         "redis://localhost?password=hunter2",
         "rediss://localhost?hunter2=1",
         "rediss://localhost?ssl_ca_certs=hunter2",
+        pytest.param("rediss://localhost?ssl_ca_certs=" + "hunter2" * 999, id="a long path"),
         "rediss://localhost?ssl_cert_reqs=hunter2",
     ],
 )
