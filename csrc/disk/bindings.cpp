@@ -70,7 +70,6 @@ void bind_store(nb::module_ module) {
       .def("begin_clear", &Store::begin_clear)
       .def("finish_clear", &Store::finish_clear, WithoutGil())
       .def("resize", &Store::resize, WithoutGil())
-      .def("flush", &Store::flush, WithoutGil())
       .def("close", &Store::close, WithoutGil())
       .def("usage", &Store::usage)
       .def_prop_ro("epoch", &Store::epoch)

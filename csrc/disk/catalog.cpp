@@ -252,7 +252,7 @@ void Catalog::remove(Page& page) {
 void Catalog::evict(Page& page) {
   ++evictions_;
   const uint64_t now = rank_of_now();
-  eviction_age_seconds_ = ((now - std::min(page.rank, now)) >> kRankTimeShift) / 1000.0;
+  eviction_age_seconds_ += ((now - std::min(page.rank, now)) >> kRankTimeShift) / 1000.0;
   remove(page);
 }
 

@@ -78,7 +78,7 @@ class Catalog {
   uint64_t used_blocks() const { return blocks_.used(); }
   uint64_t pinned_blocks() const { return pinned_blocks_; }
   uint64_t evictions() const { return evictions_; }
-  // How long the last page to be evicted had gone unused.
+  // How long the evicted pages had gone unused, in all.
   double eviction_age_seconds() const { return eviction_age_seconds_; }
 
  private:

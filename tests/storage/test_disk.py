@@ -114,6 +114,17 @@ async def test_pages_ranked_by_a_clock_that_ran_ahead_give_way(tmp_path):
         assert 0.04 < store.usage().eviction_age_seconds < 60
 
 
+async def test_eviction_ages_add_up(tmp_path):
+    def rank(age):
+        return int((time.time() - age) * 1000) << 20
+
+    async with opened(DiskStore(tmp_path, room_for(1))) as store:
+        for age in (3000, 1000, 0):
+            assert await put(store, [rank(age)], BLOCK)
+        assert store.usage().evictions == 2
+        assert 4000 <= store.usage().eviction_age_seconds < 4100
+
+
 async def test_scattered_space_serves_a_large_page(tmp_path):
     async with opened(DiskStore(tmp_path, room_for(200))) as store:
         await put(store, range(200), 50)
