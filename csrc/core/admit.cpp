@@ -103,6 +103,7 @@ Outcome Books::place(Sequence& sequence, const Promise& promise, std::span<const
       sequence.holdings[need.group].slots[need.block] = pages[id].slot[kDevice];
     }
     sequence.residence = Residence::kDevice;
+    sequence.blocks = blocks_for(capacity);
     sequence.committed = committed;
     sequence.reserved = std::max(sequence.reserved, committed);
     sequence.failures_seen = 0;

@@ -110,6 +110,8 @@ void Books::audit() const {
         check(!writable || (pages[id].node == kNoNode && pages[id].users == 1),
               "a page that will be written is shared");
       }
+      check(kind.recurrent || std::ssize(holding.pages) == sequence->blocks,
+            "a table's length is miscounted");
       check(count == holding.count, "a request's pages are miscounted");
       check(holding.charged == (resident ? std::max<int64_t>(holding.promised, count) : 0),
             "a request is charged wrongly");

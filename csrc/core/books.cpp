@@ -10,6 +10,7 @@ Books::Books(const Settings& settings)
     : block_tokens(settings.block_tokens), extra_tokens(settings.extra_tokens), pages(settings) {
   for (int group = 0; group < groups(); ++group) {
     (pages.groups[group].recurrent ? recurrent_groups_ : attention_groups_).push_back(group);
+    windows_ |= pages.groups[group].window > 0;
   }
 }
 
@@ -59,6 +60,7 @@ Outcome Books::promise(Sequence& sequence, const Promise& promise) {
 
 void Books::set_tip(Sequence& sequence, NodeId tip) {
   if (tip != kNoNode) ++pages.tree[tip].sequences;
+  sequence.published = tip == kNoNode ? 0 : pages.tree[tip].depth;
   NodeId old = std::exchange(sequence.tip, tip);
   if (old == kNoNode) return;
   --pages.tree[old].sequences;
@@ -117,6 +119,7 @@ void Books::vacate(Sequence& sequence) {
     holding.count = holding.stale_end = 0;
   }
   sequence.residence = Residence::kNowhere;
+  sequence.blocks = 0;
   sequence.snapshots.clear();
   sequence.waits.clear();
   sequence.to_load.clear();

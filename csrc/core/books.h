@@ -150,6 +150,7 @@ class Books {
 
   std::vector<int> attention_groups_, recurrent_groups_;
   std::vector<std::shared_ptr<Sequence>> sequences_;
+  bool windows_ = false;
   uint64_t serials_ = 0;
 };
 

@@ -24,7 +24,7 @@ void Books::publish_blocks(Sequence& sequence, int max_blocks) {
   if (!sequence.publishing || !sequence.filled) return;
   int end = std::min(std::min(sequence.committed, sequence.known()) / block_tokens, max_blocks);
   NodeId node = sequence.tip;
-  const int begin = pages.tree[node].depth;
+  const int begin = sequence.published;
   if (begin >= end) return;
   bool swapped = false;
   for (int block = begin; block < end; ++block) {

@@ -31,32 +31,34 @@ enum class Residence {
   kHost,
 };
 
-struct Sequence {
-  uint64_t serial;
-  size_t index;  // In the list of open sequences.
-  bool open = true;
-  std::string scope;
+// What every decode step reads comes first, in two cache lines: a large batch is bound by them.
+struct alignas(64) Sequence {
   std::vector<Token> tokens;  // The prompt, and every later token whose id is known.
+  std::vector<Ticket> waits;
   int prompt_length;
   int max_committed, max_reserved;
   int committed = 0;
-  int reserved = 0;  // Where the furthest reservation ends.
-  int step = 0;      // The tokens of the latest reservation.
-  std::vector<Holding> holdings;
-  Residence residence = Residence::kNowhere;
-  bool holds_host = false;  // Each of its pages has it as a holder.
-  bool running = false;     // In prefill or decode, with no transition under way.
-
-  NodeId tip{};        // The last block published, or the root.
-  bool dummy = false;  // A warm-up request: it has positions and no tokens.
+  int reserved = 0;      // Where the furthest reservation ends.
+  int step = 0;          // The tokens of the latest reservation.
+  int blocks = 0;        // The length of each attention group's table.
+  int published = 0;     // The depth of `tip`.
+  NodeId tip{};          // The last block published, or the root.
+  Ticket fence{};        // Its latest forward pass.
+  bool running = false;  // In prefill or decode, with no transition under way.
+  bool dummy = false;    // A warm-up request: it has positions and no tokens.
   bool publishing = true;
   bool filled = true;       // False from a blank admission until its pages are vouched for.
   bool state_exact = true;  // The recurrent state is that of exactly the committed tokens.
   bool snapshot_due = false;
-  std::vector<NodeId> snapshots;  // Those that it made or used.
+  std::vector<Holding> holdings;
 
-  Ticket fence{};  // Its latest forward pass.
-  std::vector<Ticket> waits;
+  uint64_t serial;
+  size_t index;  // In the list of open sequences.
+  bool open = true;
+  std::string scope;
+  Residence residence = Residence::kNowhere;
+  bool holds_host = false;        // Each of its pages has it as a holder.
+  std::vector<NodeId> snapshots;  // Those that it made or used.
   uint64_t failures_seen = 0;
 
   std::vector<Key> keys;        // The chain of its blocks, as far as a store has needed it.

@@ -23,8 +23,9 @@ Outcome Books::reserve(Rows rows, std::span<const int> counts) {
   std::vector<int> wanted;
   Promise more(groups());
   bool busy = false;
-  auto blocks_needed = [&](const Sequence& sequence, int count) {
-    return blocks_for(std::min(sequence.committed + count + extra_tokens, sequence.max_reserved));
+  auto blocks_missing = [&](const Sequence& sequence, int count) {
+    int end = std::min(sequence.committed + count + extra_tokens, sequence.max_reserved);
+    return end <= sequence.blocks * block_tokens ? 0 : blocks_for(end) - sequence.blocks;
   };
   for (size_t row = 0; row < rows.size(); ++row) {
     Sequence& sequence = *rows[row];
@@ -32,12 +33,11 @@ Outcome Books::reserve(Rows rows, std::span<const int> counts) {
       take_snapshot(sequence);
       sequence.snapshot_due = false;
     }
-    busy |= waiting(sequence);
-    int blocks = blocks_needed(sequence, counts[row]);
+    busy |= !sequence.waits.empty() && waiting(sequence);
+    int missing = blocks_missing(sequence, counts[row]);
+    if (!missing) continue;
     for (int group : attention_groups_) {
       const Holding& holding = sequence.holdings[group];
-      int missing = blocks - static_cast<int>(holding.pages.size());
-      if (missing <= 0) continue;
       wanted.insert(wanted.end(), missing, group);
       more[group] += std::max<int64_t>(0, holding.count + missing - holding.charged);
     }
@@ -57,11 +57,12 @@ Outcome Books::reserve(Rows rows, std::span<const int> counts) {
     Sequence& sequence = *rows[row];
     sequence.step = counts[row];
     sequence.reserved = std::max(sequence.reserved, sequence.committed + counts[row]);
-    size_t blocks = blocks_needed(sequence, counts[row]);
+    int missing = blocks_missing(sequence, counts[row]);
+    if (!missing) continue;
+    sequence.blocks += missing;
     for (int group : attention_groups_) {
       Holding& holding = sequence.holdings[group];
-      if (holding.pages.size() >= blocks) continue;
-      for (; holding.pages.size() < blocks; ++holding.count, ++next) {
+      for (; std::ssize(holding.pages) < sequence.blocks; ++holding.count, ++next) {
         holding.pages.push_back(*next);
         holding.slots.push_back(pages[*next].slot[kDevice]);
       }
@@ -126,8 +127,9 @@ std::vector<int> Books::commit(Rows rows, std::span<const int> counts, const Tok
     if (fence != kNoTicket) sequence.fence = fence;
     sequence.filled |= end > start;
     sequence.publishing &= publish;
-    publish_blocks(sequence);
-    drop_unneeded(sequence);
+    if (end >= (sequence.published + 1) * block_tokens) publish_blocks(sequence);
+    bool surplus = sequence.reserved + extra_tokens <= (sequence.blocks - 1) * block_tokens;
+    if (surplus || windows_) drop_unneeded(sequence);
     if (start >= sequence.prompt_length || start == end) continue;
     if (end >= sequence.prompt_length) prompts_done.push_back(row);
     if (!recurrent_groups_.empty()) take_snapshot(sequence);
@@ -155,7 +157,8 @@ void Books::supply(Rows rows, std::span<const int> starts, std::span<const int> 
 }
 
 void Books::drop_unneeded(Sequence& sequence) {
-  size_t blocks = blocks_for(sequence.reserved + extra_tokens);
+  sequence.blocks = std::min(sequence.blocks, blocks_for(sequence.reserved + extra_tokens));
+  const size_t blocks = sequence.blocks;
   for (int group : attention_groups_) {
     Holding& holding = sequence.holdings[group];
     int before = holding.count;
