@@ -12,6 +12,12 @@ find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS module.cpp core/*.cpp copy/*.cpp disk/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# The books call one another once per page, across files.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_inline_across_files LANGUAGES CXX)
+if(can_inline_across_files AND NOT KVFLOW_SANITIZE)
+  set_property(TARGET _native PROPERTY INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${KVFLOW_WERROR}>:-Werror>)

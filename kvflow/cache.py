@@ -157,11 +157,11 @@ class Cache:
         """Wait for admission, and for its pages to reach the device."""
         request = self._request
         if request.pending != "resume":
-            request.check("resume")
-            if not request.admitted_before:
+            if not request.admitted_before and not request.ended:
                 request.services.admission.check_not_full()
             request.fire("resume")
-        await request.settle("resume")
+        if request.pending or request.ended:
+            await request.settle("resume")
 
     def try_resume(self) -> bool:
         """Start to resume, if it can be admitted right now. `state` changes once its pages are in.
@@ -309,7 +309,8 @@ class Cache:
         request = self._request
         request.use_stream(stream)
         request.end("finish")
-        await request.wait_until_released()
+        if request.pending:
+            await request.wait_until_released()
 
     def finish(self, error: Exception | None = None) -> None:
         """End it without waiting: as finished, or as failed if there is an `error`."""

@@ -35,6 +35,7 @@ class Edge:
 
 
 INITIAL = State.SUSPENDED
+_BY_NAME: dict[object, State] = {state.name: state for state in State}
 _RUNNING = (State.PREFILL, State.DECODE)
 _LIVE = (State.SUSPENDED, *_RUNNING)
 
@@ -71,8 +72,8 @@ class _Transition(AsyncTransition):
             if not getattr(request, condition.func)():  # type: ignore[arg-type]
                 return False
         await machine.callbacks(self.before, event_data)
-        request.state = machine.states[self.dest].value
-        request.moved(event_data.event.name, event_data.state.value)
+        source, request.state = request.state, _BY_NAME[self.dest]
+        request.moved(event_data.event.name, source)
         return True
 
 
@@ -81,7 +82,6 @@ class _Event(AsyncEvent):
 
     async def _trigger(self, event_data: Any) -> bool:  # type: ignore[override]
         state = event_data.model.state
-        event_data.state = self.machine.states[state._name_]
         for transition in self.transitions.get(state._name_, ()):
             if await transition.execute(event_data):
                 return True

@@ -1,5 +1,6 @@
 """Structured logs, passed to the standard `kvflow` logger, which is quiet until configured."""
 
+import functools
 import logging
 from typing import Any
 
@@ -24,6 +25,5 @@ class _Log:
 log = _Log()
 
 
-def tracing() -> bool:
-    """Whether transitions are logged. Asked first, so that a silent log costs nothing."""
-    return _standard.isEnabledFor(logging.DEBUG)
+tracing = functools.partial(_standard.isEnabledFor, logging.DEBUG)
+"""Whether transitions are logged. Asked first, so that a silent log costs nothing."""

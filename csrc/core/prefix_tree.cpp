@@ -62,7 +62,7 @@ NodeId PrefixTree::add(NodeId parent, Tokens tokens) {
   Node& above = nodes_[parent];
   nodes_[id] = {
       parent, above.root, kNoNode, 0, 0, above.depth + 1, static_cast<uint16_t>(tokens.size()), 0};
-  std::ranges::copy(tokens, tokens_.row(id));
+  std::memcpy(tokens_.row(id), tokens.data(), tokens.size_bytes());
   marks.retain(tokens);
   if (keyed_) compute_key(id);
   if (++above.children == 1) {

@@ -31,6 +31,11 @@ class PrefixTree {
   Tokens tokens(NodeId id) const { return {tokens_.row(id), nodes_[id].length}; }
   PageId& page(NodeId id, int group) { return pages_.row(id)[group]; }
   PageId page(NodeId id, int group) const { return pages_.row(id)[group]; }
+  void prefetch(NodeId id) const {
+    __builtin_prefetch(nodes_.row(id), 1);
+    __builtin_prefetch(pages_.row(id), 1);
+    __builtin_prefetch(tokens_.row(id), 1);
+  }
   bool whole(NodeId id) const { return nodes_[id].length == block_tokens_; }
 
   // A scope is the model's identity, the salt and the adapter. Each has a root of its own.

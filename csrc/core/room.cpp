@@ -57,6 +57,14 @@ bool Pages::make_room(int group, int64_t wanted_bytes, int64_t& foreign_bytes) {
   while (clean_.empty()) {
     PageId next = unready_bytes_ < awaited ? orders_[kDevice]->victim() : kNoPage;
     if (next != kNoPage) {
+      // A run's pages lie all over the books by the time that it is evicted.
+      const Page& after = pages_[pages_[next].links[kDevice].next];
+      __builtin_prefetch(&pages_[after.links[kDevice].next]);
+      tree.prefetch(after.node);
+      if (pool.uniform() && !has_host() && !stores_ && !pages_[next].busy[kDevice]) {
+        evict(next, kDevice);  // There is nothing to wait for.
+        return true;
+      }
       demote(next);
       continue;
     }

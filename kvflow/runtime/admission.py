@@ -68,6 +68,9 @@ class Admission:
 
     def enter(self, request: Request, *, first: bool = False) -> None:
         """Admit `request` in its turn. Those that have run before go ahead of new ones."""
+        if not (self._arriving or self._returning) and request.place() is Outcome.DONE:
+            self._services.tiers.flush()
+            return
         queue = self._returning if request.admitted_before else self._arriving
         queue[request] = None
         if first:

@@ -429,14 +429,16 @@ class Request:
         """Leave every queue, and mark the end of the caller's work on its stream."""
         self.services.admission.leave(self)
         if self.state is not State.SUSPENDED:
-            # The manager is ending, or the stream is capturing or foreign and so runs nothing here.
-            with contextlib.suppress(DeviceError, InvalidArgumentError):
+            try:
                 self._fence()
+            except (DeviceError, InvalidArgumentError):
+                # The manager is ending, or the stream is capturing or foreign and runs nothing.
+                return
 
     async def release_resources(self) -> None:
         """Await its own loads and forward passes, then give everything back."""
         services, sequence = self.services, self.sequence
-        if not self._quiet():
+        if self in services.admission.draining and not self._quiet():
             await detach()
             while not self._quiet():
                 await services.tiers.changed.wait()

@@ -96,7 +96,8 @@ class Services:
                 watcher()
             except Exception:  # It must not cut a transition short.
                 log.exception("a watcher failed")
-        self.tiers.flush()
+        if self.books.has_work:
+            self.tiers.flush()
         self.admission.pump()
         self.tiers.changed.notify()
 

@@ -97,7 +97,9 @@ class Tiers:
         )
 
     def start_clock(self) -> None:
-        self.clock = asyncio.get_running_loop().time
+        loop = asyncio.get_running_loop()
+        stock = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
+        self.clock = time.monotonic if stock else loop.time  # The same, less a Python call.
         self._epoch = self.clock()
 
     def tell_time(self) -> float:
