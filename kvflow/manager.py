@@ -170,7 +170,9 @@ class KVCacheManager:
             raise InvalidArgumentError(f"layer {layer} has no scales; give it values_per_scale")
         geometry = self._tiers.capacity.geometry
         per_slab = geometry.pages_per_slab[placement.group]
-        shape = (geometry.slabs * per_slab, *part.shape)
+        # All that is mapped: during a shrink, tables still name pages past the new size.
+        slabs = self._tiers.memory_size(DEVICE) // geometry.slab_bytes
+        shape = (slabs * per_slab, *part.shape)
         strides = (geometry.slab_bytes // per_slab, *part.strides)
         return self._tiers.memories[DEVICE].view(part.offset, shape, strides, part.dtype)
 

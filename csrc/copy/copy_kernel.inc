@@ -3,6 +3,7 @@
 //
 // Blocks take spans in turn. A block's threads move 16 bytes each where source and destination are
 // aligned alike, and single bytes at the ends and everywhere else.
+// clang-format off: it cannot lay out a macro argument that holds declarations.
 KVFLOW_KERNEL(
   struct KernelSpan {
     const unsigned char* source;

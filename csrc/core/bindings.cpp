@@ -140,7 +140,6 @@ void bind_values(nb::module_& module) {
       .def_ro("reserved", &Sequence::reserved)
       .def_ro("reused", &Sequence::reused)
       .def_ro("filled", &Sequence::filled)
-      .def_ro("state_exact", &Sequence::state_exact)
       .def_rw("running", &Sequence::running)
       .def_prop_ro("known", &Sequence::known)
       .def_prop_ro("on_device",

@@ -48,7 +48,6 @@ class Sequence:
     reserved: int
     reused: list[int]
     filled: bool
-    state_exact: bool
     running: bool
     known: int
     on_device: bool

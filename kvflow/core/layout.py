@@ -117,7 +117,6 @@ class Layout:
         text = json.dumps([KEY_FORMAT, config.tokens_per_block, config.layout, described])
         self.identity = hashlib.sha256(text.encode()).digest()
         self.largest_page = max(group.page_bytes for group in self.groups)
-        self.has_state = any(group.recurrent for group in self.groups)
         self.has_window = any(group.window for group in self.groups)
 
     def _place(

@@ -198,4 +198,5 @@ class Archive:
 
     def _staged(self, ticket: int) -> None:
         self._books.finish(ticket, True)
+        self._tiers.check_device()
         self._tiers.on_completion()

@@ -397,6 +397,7 @@ class Request:
         finally:
             self.loading = False
             self.services.tiers.changed.notify()
+        self.services.tiers.check_device()
         if self.ended:
             raise _Superseded
         self._discard_stored()

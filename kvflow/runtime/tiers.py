@@ -164,6 +164,10 @@ class Tiers:
             return
         traffic.errors += 1
         log.warning("copy failed", route=Route(route).name.lower(), bytes=size, error=str(error))
+        self.check_device()
+
+    def check_device(self) -> None:
+        """After a copy has failed: a sticky error is the manager's end, and no mere miss."""
         if self.device.failure:
             self.on_failure(self.device.failure)
 

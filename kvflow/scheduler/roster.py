@@ -247,11 +247,14 @@ class Roster:
             self.drop(self.victim)
             return True
         self.settle_victim()
-        residents = self.residents
-        job = max(residents, key=lambda one: one.rank, default=None)
-        if job is None or job in self.loading:
+        running = self.prefilling + self.decoding
+        # One whose load failed may be back in the manager's line, with no room to give.
+        arriving = [job for job in self.loading if job.cache.tier == "device"]
+        job = max(running + arriving, key=lambda one: one.rank, default=None)
+        # Suspending the only row that can run would leave no step to make room for.
+        if job is None or job in arriving or (arriving and len(running) == 1):
             return False
-        if not job.has_run or len(residents) == 1:
+        if not job.has_run or len(running) == 1:
             self.drop(job)
             return True
         self._take_out(job)

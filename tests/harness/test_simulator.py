@@ -31,6 +31,18 @@ def test_seeds_pass_and_reach_the_hard_cases():
     assert not missed or SEEDS < 300
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(17059, id="the device breaks during a load from a store"),
+        pytest.param(21928, id="the only row that can run lacks room while another loads"),
+        pytest.param(26809, id="a pool is viewed during a shrink"),
+    ],
+)
+def test_seeds_that_reach_rare_orders(seed):
+    assert simulate(seed).counts
+
+
 def test_another_process_replays_the_same_events():
     command = [sys.executable, "-m", "kvflow.testing.simulator", "--seeds", "0:40", "--trace"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -42,7 +42,8 @@ class PagedModel:
     def __init__(self, model: PreTrainedModel, manager: KVCacheManager) -> None:
         _check_match(model, manager)
         self._manager, self._layers = manager, manager.config.model.layers
-        self._pools = Pools(manager, hf_state_parts(model.config, dtype=model.dtype))
+        self._states = hf_state_parts(model.config, dtype=model.dtype)
+        self._pools = Pools(manager, self._states)
         self._layer_of = {
             group_of(layer): number
             for number, layer in enumerate(self._layers)
@@ -80,6 +81,8 @@ class PagedModel:
         positions, starts = np.array(step.positions), np.array(step.query_starts, np.int64)
         pages = {group: np.array(one.page_table, np.int64) for group, one in tables.items()}
 
+        if any(pages[group].max() >= self._pools.pages(n) for group, n in self._layer_of.items()):
+            self._pools = Pools(self._manager, self._states)  # The device has grown.
         access = PageAccess(self._pools, len(caches))
         stop_watching = self._manager.watch(
             lambda: access.revoke(n for n, one in enumerate(caches) if one.state not in _RUNNING)

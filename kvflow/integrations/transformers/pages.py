@@ -35,6 +35,9 @@ class Pools:
                     for piece, part in zip(pieces, parts, strict=True)
                 ]
 
+    def pages(self, layer: int) -> int:
+        return len(self.kv[layer] if layer in self.kv else self.states[layer][0])
+
     def wait_for_kernels(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.default_stream(self.device).synchronize()
