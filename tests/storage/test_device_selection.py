@@ -73,16 +73,16 @@ async def test_meta_keeps_sizes_and_tables_but_no_pages():
 async def test_a_containers_memory_limit_is_respected(monkeypatch, tmp_path):
     (tmp_path / "memory").mkdir()
     files = {
-        "memory.max": "3000",
-        "memory.current": "2500",
-        "memory.stat": "active_file 100\ninactive_file 400",
-        "memory/memory.limit_in_bytes": "3000",
-        "memory/memory.usage_in_bytes": "2500",
-        "memory/memory.stat": "total_active_file 100\ntotal_inactive_file 400",
+        "memory.max": "300000",
+        "memory.current": "250000",
+        "memory.stat": "active_file 10000\ninactive_file 40000",
+        "memory/memory.limit_in_bytes": "300000",
+        "memory/memory.usage_in_bytes": "250000",
+        "memory/memory.stat": "total_active_file 10000\ntotal_inactive_file 40000",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
     async with opened("cpu") as device:
-        with pytest.raises(DeviceError, match="only 1,000 are available"):
-            device.allocate(1001)
+        with pytest.raises(DeviceError, match="only 100,000 are available"):
+            device.allocate(100_001)
