@@ -58,6 +58,7 @@ void bind_host(nb::module_ module) {
       .def(nb::init<size_t>())
       .def_prop_ro("address", &Mapping::address)
       .def_prop_ro("reserved", &Mapping::reserved)
+      .def("hide_from_forks", &Mapping::hide_from_forks)
       .def("populate", &Mapping::populate, WithoutGil())
       .def("discard", &Mapping::discard, WithoutGil());
 

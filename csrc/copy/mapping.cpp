@@ -30,6 +30,8 @@ Mapping::Mapping(size_t reserved) : reserved_(round_up(reserved, kHugePageBytes)
 
 Mapping::~Mapping() { munmap(base_, reserved_ + kHugePageBytes); }
 
+void Mapping::hide_from_forks() { madvise(start_, reserved_, MADV_DONTFORK); }
+
 void Mapping::populate(size_t begin, size_t end) {
   madvise(start_, end / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
   const size_t last = round_up(end, kPageBytes);

@@ -17,6 +17,9 @@ class Mapping {
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(start_); }
   size_t reserved() const { return reserved_; }
 
+  // A fork copies every pinned page at once, or, before Linux 5.9, leaves the GPU with the child's.
+  void hide_from_forks();
+
   // Faults the range in, or throws and leaves none of it in.
   void populate(size_t begin, size_t end);
 

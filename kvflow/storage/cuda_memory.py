@@ -166,7 +166,7 @@ class DeviceBacking(_PieceBacking):
 
 class PinnedBacking(_PieceBacking):
     def __init__(self, gpu: Gpu, size: int) -> None:
-        self._host = HostBacking(size)
+        self._host = HostBacking(size, pinned=True)
         self.address, self.reserved = self._host.address, self._host.reserved
         super().__init__(gpu, mmap.PAGESIZE, HOST_PIECE_BYTES)
 

@@ -72,10 +72,12 @@ def _reserve(size: int) -> native.Mapping:
 
 
 class HostBacking:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, pinned: bool = False) -> None:
         check_size(size)
         check_available(size)
         self._mapping = _reserve(size)
+        if pinned:
+            self._mapping.hide_from_forks()
         self.address = self._mapping.address
         self.reserved = self._mapping.reserved
 

@@ -1,7 +1,9 @@
 """The cuda device's ordering and failures, over the stand-in driver."""
 
 import asyncio
+import re
 import types
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -384,6 +386,14 @@ async def test_uploads_to_a_hung_stream_are_bounded_and_failures_return_their_sl
         stream.release()
         await fence(device, stream)
         assert read_view(mirror.view(0, (1,), "int32")) == 0x01010101
+
+
+async def test_a_forked_child_gets_no_pinned_memory(host):
+    """Otherwise each fork would copy the whole host tier."""
+    smaps = Path("/proc/self/smaps").read_text()
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps, re.MULTILINE | re.DOTALL)
+    (flags,) = (one for low, high, one in regions if int(low, 16) <= host.address < int(high, 16))
+    assert "dc" in flags.split()
 
 
 async def test_views_describe_gpu_memory(device, pool, host):
