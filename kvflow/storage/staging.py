@@ -51,6 +51,10 @@ class Lease:
     _give_back: Callable[[], None]
     _holders: int = 1
 
+    @property
+    def held(self) -> bool:
+        return self._holders > 0
+
     def hold(self) -> None:
         self._holders += 1
 

@@ -6,6 +6,7 @@ Every page passes through staging, so I/O that hangs holds no device or host pag
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import itertools
 from collections import deque
@@ -21,6 +22,7 @@ from kvflow.errors import DeviceError, InvalidArgumentError, StoreError
 from kvflow.log import log
 from kvflow.storage.device import ArrayView, Device, Memory, Route
 from kvflow.storage.guard import SLOWEST_RATE, Guard, StoreCounters, Transfer
+from kvflow.storage.outbox import Outbox
 from kvflow.storage.staging import Lease, Staging, pieces, staging_size
 from kvflow.storage.store import Keys, Mask, Numbers, Pages, Store
 from kvflow.storage.threads import in_own_thread
@@ -78,6 +80,7 @@ class Stores:
         self._timeout = timeout
         self._memory: Memory | None = None
         self._reading = self._writing = Staging(0, 0, lambda: None)
+        self._outbox = Outbox()
         self._open = False
         self._clears = 0
         self._tickets = itertools.count()
@@ -103,8 +106,10 @@ class Stores:
         self._open = True
 
     async def lookup(self, keys: Keys) -> Mask:
-        """Which keys some store has. Does not yield when there is only a disk store."""
+        """Which keys some store has, or is being given. With only a disk, it does not yield."""
         found = np.zeros(len(keys), np.bool_)
+        for outgoing in self._outbox.find(keys):
+            found[outgoing.rows] = True
         for guard in self._guards:
             rows = np.flatnonzero(~found & guard.not_stuck(keys))
             if len(rows) and self._readable(guard):
@@ -115,7 +120,7 @@ class Stores:
 
     async def load(self, pages: Pages) -> NDArray[np.uint8]:
         """Bring verified pages to device addresses. Gives each one's `SOURCES` value, or 0."""
-        sources = np.zeros(len(pages), np.uint8)
+        sources = await self._load_outgoing(pages)
         for guard in self._guards:
             wanted = (sources == 0) & guard.not_stuck(pages.keys)
             # Asking first costs a round trip, unless the index is in memory.
@@ -163,6 +168,7 @@ class Stores:
     async def clear(self) -> None:
         """Clear every store, and void the running saves. Raises StoreError if a store cannot."""
         self._clears += 1
+        self._outbox.clear()
         failures: list[StoreError] = []
 
         async def clear(store: Store) -> None:
@@ -190,6 +196,7 @@ class Stores:
     async def aclose(self) -> None:
         """Give running writes one timeout to end, and the stores another to close."""
         self._open = False
+        self._outbox.clear()
         self._reading.close()
         self._writing.close()
         running = [task for guard in self._guards for task in guard.tasks]
@@ -230,6 +237,20 @@ class Stores:
 
     async def _lease(self, staging: Staging, pages: Pages) -> Lease | None:
         return await staging.lease(pages, self._timeout + staging.size / SLOWEST_RATE)
+
+    async def _load_outgoing(self, pages: Pages) -> NDArray[np.uint8]:
+        sources = np.zeros(len(pages), np.uint8)
+        found = self._outbox.find(pages.keys)
+        with contextlib.ExitStack() as holding:
+            for outgoing in found:
+                outgoing.lease.hold()
+                holding.enter_context(outgoing.lease)
+            for outgoing in found:
+                lease, target = outgoing.lease, pages.addresses[outgoing.rows]
+                staged = lease.pages[outgoing.staged_rows]
+                if await self._copy(Route.HOST_TO_DEVICE, staged, target, lease):
+                    sources[outgoing.rows] = SOURCES[outgoing.store]
+        return sources
 
     async def _load_from(self, guard: Guard, pages: Pages) -> Mask:
         loaded = np.zeros(len(pages), np.bool_)
@@ -324,7 +345,8 @@ class Stores:
             with lease:
                 save.source_readers += 1
                 target = lease.pages.addresses
-                if not await self._copy(save.route, source, target, lease, save.release_source):
+                staged = functools.partial(self._staged, save, lease, takers[0].store.name)
+                if not await self._copy(save.route, source, target, lease, staged):
                     takers[0].count_error()
                     return
                 for guard in filter(self._writable, takers):
@@ -333,6 +355,11 @@ class Stores:
                     call = functools.partial(self._write, guard.store, save, pages, rows[chosen])
                     transfer = guard.start(guard.writes, lease, pages, call)
                     spawn(_record_write, guard, transfer, save.stored, rows[chosen])
+
+    def _staged(self, save: _Save, lease: Lease, store: str, copied: bool) -> None:
+        if copied and self._open and not save.pinned and not self._is_void(save):
+            self._outbox.add(lease, store)
+        save.release_source()
 
     async def _lacking(self, guard: Guard, save: _Save) -> Mask:
         if save.pinned:
@@ -368,7 +395,7 @@ class Stores:
         source: Pages,
         target: Numbers,
         lease: Lease,
-        on_end: Callable[[], None] | None = None,
+        on_end: Callable[[bool], None] | None = None,
     ) -> bool:
         """The lease is held, and `on_end` put off, until the copy ends: a cancel cannot stop it."""
         outcome: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -378,7 +405,7 @@ class Stores:
             if not outcome.done():
                 outcome.set_result(error is None)
             if on_end is not None:
-                on_end()
+                on_end(error is None)
 
         spans = np.stack([source.addresses, target, source.sizes], axis=1)
         lease.hold()

@@ -1,6 +1,7 @@
 """The plugin and the example, run as in a user's project."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def test_the_example_passes_and_a_forgotten_cache_fails_its_test(tmp_path):
     shutil.copy(EXAMPLE, tmp_path)
     (tmp_path / "test_users.py").write_text(USERS_TESTS)
     result = python("-m", "pytest", "-p", "kvflow.testing.plugin", "-rE", folder=tmp_path)
-    assert "5 passed, 1 error" in result.stdout
+    assert re.search(r" 5 passed, (\d+ warnings?, )?1 error ", result.stdout), result.stdout
     assert "ERROR test_users.py::test_forgets" in result.stdout
     assert "test_users.py:11 in test_forgets" in result.stdout
 

@@ -178,6 +178,22 @@ async def test_a_store_that_never_answers_holds_requests_up_only_briefly(disk):
         wrapped.store.release()
 
 
+@pytest.mark.parametrize("cleared", [False, True])
+async def test_a_prefix_evicted_while_its_write_runs_is_served_until_a_clear(
+    device_name, disk, cleared
+):
+    options = {"pages": 9, "device": device_name, "io_timeout": 60, **disk}
+    async with rig(wrap_store=(wrapped := Wrapped()), **options) as (manager, engine):
+        wrapped.store.hold("write")
+        await engine.serve(CACHED)
+        await engine.serve(prompt(2, 9 * 16))
+        if cleared:
+            await manager.clear()
+        assert not wrapped.store.keys
+        assert await engine.serve([*CACHED, 1]) == (0 if cleared else 128)
+        assert manager.stats().tiers["disk"].reused_tokens == (0 if cleared else 128)
+
+
 async def test_the_disk_shrinks_to_a_smaller_quota_and_keeps_the_heads(disk):
     def folder_bytes():
         return sum(path.stat().st_blocks * 512 for path in disk["disk_path"].iterdir())
