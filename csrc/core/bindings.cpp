@@ -18,6 +18,8 @@ namespace nb = nanobind;
 namespace kvflow {
 namespace {
 
+constexpr size_t kOutputRoom = 1024;
+
 // Sequences that are stepped together.
 struct RowList {
   std::vector<std::shared_ptr<Sequence>> owned;
@@ -230,6 +232,8 @@ void bind_requests(nb::class_<Books>& books) {
           [](Books& self, nb::bytes scope, nb::handle prompt,
              std::vector<std::pair<int, nb::bytes>> media, int max_committed, int max_reserved) {
             std::vector<Token> tokens;
+            // With room for some output, so that the first decode step does not copy the prompt.
+            tokens.reserve(std::min<size_t>(max_committed, nb::len_hint(prompt) + kOutputRoom));
             read_integers(prompt, "the prompt", tokens);
             std::vector<MediaItem> items;
             for (const auto& [start, digest] : media)

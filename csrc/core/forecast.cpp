@@ -89,8 +89,12 @@ void Forecast::add_checkpoints(const Sequence& sequence, Visit& visit, int block
         extend(fingerprint,
                Tokens(sequence.tokens).subspan(depth * block_tokens_, length * block_tokens_));
     history_.prefetch(fingerprint);
-    checkpoints.push_back({fingerprint, next, static_cast<uint8_t>(std::countr_zero(length)),
-                           visit.output_category, 0, visit.turn});
+    Checkpoint& added = checkpoints.emplace_back();
+    added.fingerprint = fingerprint;
+    added.depth = next;
+    added.log_blocks = std::countr_zero(length);
+    added.category = visit.output_category;
+    added.turn = visit.turn;
   }
 }
 

@@ -56,7 +56,10 @@ void Pages::pin(PageId id) {
     in_use_[kDevice][page.group] += !page.busy[kDevice];
   }
   page.leaving = page.written = false;
-  refile(id);
+  if (only_cached_on_device(page))
+    move(id, kDevice, Place::kNone);
+  else
+    refile(id);
 }
 
 void Pages::unpin(PageId id, Ticket fence) {
@@ -108,7 +111,10 @@ void Pages::touch(PageId id) {
   page.used_at = now;
   page.tick = tick;
   if (page.node != kNoNode) page.priority = tree[page.node].priority;
-  refile(id);
+  if (only_cached_on_device(page))
+    move(id, kDevice, page.users ? Place::kNone : Place::kRanked);
+  else
+    refile(id);
 }
 
 void Pages::set_written(PageId id, bool written) {
@@ -159,10 +165,8 @@ Place Pages::device_place(const Page& page) const {
   return page.busy[kDevice] || awaits_store(page) ? Place::kWaiting : Place::kClean;
 }
 
-void Pages::move(PageId id, Tier tier, Place place) {
-  Place before = pages_[id].place[tier];
-  if (before == place) return;
-  pages_[id].place[tier] = place;
+void Pages::change_place(PageId id, Tier tier, Place place) {
+  Place before = std::exchange(pages_[id].place[tier], place);
   auto queue = [&](Place at) -> Queue<PageId>& {
     return at == Place::kDirty ? dirty_ : at == Place::kWaiting ? waiting_ : clean_;
   };

@@ -147,7 +147,14 @@ class Pages {
   void refile(PageId id);
   Place device_place(const Page& page) const;
   static bool used(const Page& page, Tier tier);
-  void move(PageId id, Tier tier, Place place);
+  // The usual page, for which `refile` would have only its place on the device to settle.
+  bool only_cached_on_device(const Page& page) const {
+    return page.node != kNoNode && page.on_device() && page.slot[kHost] == kNoSlot && !announcing_;
+  }
+  void move(PageId id, Tier tier, Place place) {
+    if (pages_[id].place[tier] != place) change_place(id, tier, place);
+  }
+  void change_place(PageId id, Tier tier, Place place);
   void count_use(const Page& page, int change);
   void free_slot(PageId id, Tier tier);
   void detach(PageId id);

@@ -9,6 +9,7 @@ namespace {
 // Eviction order alone could empty the cache before it empties a slab. After this many slabs' worth
 // of other groups' pages, the next victim's neighbours go with it.
 constexpr int kPatientSlabs = 8;
+constexpr Page kBlankPage;
 
 }  // namespace
 
@@ -119,7 +120,7 @@ PageId Pages::allocate(int group, int64_t wanted_bytes, bool promised) {
   Pool& pool = pools_[kDevice];
   PageId id = ids_.take();
   pages_.cover(id);
-  pages_[id] = Page{};
+  pages_[id] = kBlankPage;
   if (adaptive) adaptive->allocated(id);
   int64_t foreign_bytes = 0;
   bool may_claim = pool.per_slab(group) == 1 || !promised || ledger.may_claim(group);

@@ -92,7 +92,9 @@ void Books::check_commit(Rows rows, std::span<const int> counts, const Tokens* t
     if (!tokens || !count || sequence.dummy) continue;
     if (start > sequence.known())
       refuse(rows, row, "an earlier step still lacks its token ids; supply those first");
+    __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
     int overlap = std::min(count, sequence.known() - start);
+    if (!overlap) continue;
     Tokens given = tokens->subspan(offset, overlap),
            prompt = Tokens(sequence.tokens).subspan(start, overlap);
     if (std::ranges::equal(given, prompt)) continue;
