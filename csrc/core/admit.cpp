@@ -30,8 +30,7 @@ bool Books::fits(const Promise& promise, std::span<const Need> needs) {
   return (shortfall = -pages.ledger.slack(more, claims)) <= 0;
 }
 
-[[gnu::flatten]] bool Books::allocate_all(std::span<const int> wanted_groups,
-                                          std::vector<PageId>& fresh) {
+bool Books::allocate_all(std::span<const int> wanted_groups, std::vector<PageId>& fresh) {
   int64_t wanted_bytes = 0;
   for (int group : wanted_groups) wanted_bytes += pages.groups[group].page_bytes;
   fresh.reserve(wanted_groups.size());

@@ -91,7 +91,7 @@ void Books::drop_holds(Sequence& sequence) {
     for_pages(sequence, [&](PageId id) { pages.unhold(id); });
 }
 
-[[gnu::flatten]] void Books::leave_device(Sequence& sequence) {
+void Books::leave_device(Sequence& sequence) {
   ++pages.tick;
   if (pages.adaptive) pages.adaptive->leave(sequence);
   for (NodeId node : sequence.snapshots | std::views::reverse) {
