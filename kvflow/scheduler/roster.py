@@ -77,6 +77,8 @@ class Roster:
         self.retiring: list[Job] = []  # Finished, but a step or a fill still has their pages.
         self.changed = Signal()
         self.stale = False  # Whether admission could now decide otherwise.
+        # The running rows wait for room, so whoever was admitted would be dropped again at once.
+        self.cramped = False
 
     def wake(self) -> None:
         self.stale = True
@@ -115,6 +117,8 @@ class Roster:
         self.stale = False
         for arriving in self.loading.copy():
             self._land(arriving)
+        if self.cramped:
+            return
         if self._has_remote:
             for soon in self.line.near_the_head(_LOOK_AHEAD):
                 soon.cache.look_up()
@@ -253,6 +257,7 @@ class Roster:
         job = max(running + arriving, key=lambda one: one.rank, default=None)
         # Suspending the only row that can run would leave no step to make room for.
         if job is None or job in arriving or (arriving and len(running) == 1):
+            self.cramped = True
             return False
         if not job.has_run or len(running) == 1:
             self.drop(job)

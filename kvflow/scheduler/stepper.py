@@ -78,7 +78,9 @@ class Stepper:
             try:
                 if roster.stale:
                     roster.admit()
+                was_cramped, roster.cramped = roster.cramped, False
                 plan = await self._reserve(running)
+                roster.stale |= was_cramped and not roster.cramped
             finally:
                 self._preparing = False
                 roster.settle_victim()

@@ -36,6 +36,7 @@ def test_seeds_pass_and_reach_the_hard_cases():
     [
         pytest.param(17059, id="the device breaks during a load from a store"),
         pytest.param(21928, id="the only row that can run lacks room while another loads"),
+        pytest.param(40697, id="a request could be admitted while the running ones lack room"),
         pytest.param(26809, id="a pool is viewed during a shrink"),
     ],
 )
