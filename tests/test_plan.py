@@ -30,7 +30,7 @@ def plan(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.skipif(not CONFIGS.exists(), reason="needs ../shared")
+@pytest.mark.skipif(not CONFIGS.exists(), reason="the published configs are not here")
 @pytest.mark.parametrize(
     ("name", "full", "window", "state_megabytes"),
     [
