@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflow._native import core
-from kvflow._native.core import Outcome
 from kvflow.cache import Cache, Tokens
 from kvflow.errors import InvalidArgumentError
 from kvflow.runtime import steps
 from kvflow.runtime.arguments import checked_count
 from kvflow.runtime.request import Request
 from kvflow.runtime.services import Services
+from kvflow.runtime.tiers import DONE
 from kvflow.sizes import format_size
 from kvflow.storage.device import Stream
 from kvflow.tables import IndptrTables, PaddedTables, TableBuffer
@@ -155,7 +155,7 @@ class Batch:
         """Have pages for this many tokens past each row's committed ones."""
         self._use_stream(stream)
         arguments = self._services, self._requests, self._rows, tokens
-        if steps.try_reserve(*arguments) is not Outcome.DONE:
+        if steps.try_reserve(*arguments) is not DONE:
             await steps.reserve_slowly(*arguments)
 
     async def commit(

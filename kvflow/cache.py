@@ -16,7 +16,7 @@ from kvflow.lifecycle import State
 from kvflow.runtime import steps
 from kvflow.runtime.arguments import checked_count, checked_id, checked_length
 from kvflow.runtime.request import Request, Transition
-from kvflow.runtime.tiers import DEVICE
+from kvflow.runtime.tiers import DEVICE, DONE
 from kvflow.storage.device import Stream
 
 Tokens = Sequence[int] | NDArray[np.integer[Any]] | Any
@@ -78,7 +78,10 @@ class Cache:
     @property
     def history(self) -> tuple[Transition, ...]:
         """Its latest transitions, oldest first."""
-        return tuple(map(Transition._make, self._request.history))
+        return tuple(
+            Transition(time, event, source, destination)
+            for time, (source, event, destination) in self._request.history
+        )
 
     @property
     def prompt_tokens(self) -> int:
@@ -127,11 +130,11 @@ class Cache:
     async def reserve(self, tokens: int, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past the committed ones."""
         request = self._request
-        request.use_stream(stream)
-        arguments = request.services, (request,), request.rows, tokens
-        if steps.try_reserve(*arguments) is not Outcome.DONE:
+        if stream is not None:
+            request.use_stream(stream)
+        if steps.try_reserve(request.services, (request,), request.rows, tokens) is not DONE:
             with request.cancelling():
-                await steps.reserve_slowly(*arguments)
+                await steps.reserve_slowly(request.services, (request,), request.rows, tokens)
 
     async def commit(self, tokens: Tokens, *, publish: bool = True, stream: Stream = None) -> None:
         """Say that these tokens' KV is written, or enqueued on the stream.
@@ -140,7 +143,8 @@ class Cache:
         more of this request is ever shared.
         """
         request = self._running("commit to")
-        request.use_stream(stream)
+        if stream is not None:
+            request.use_stream(stream)
         services = request.services
         fence = services.tiers.fence(request.stream)
         done = request.books.commit(request.rows, tokens, None, fence, bool(publish))
@@ -307,7 +311,8 @@ class Cache:
     async def release_resources(self, *, stream: Stream = None) -> None:
         """Give everything back, once its forward passes and loads end. Harmless the second time."""
         request = self._request
-        request.use_stream(stream)
+        if stream is not None:
+            request.use_stream(stream)
         request.end("finish")
         if request.pending:
             await request.wait_until_released()

@@ -67,11 +67,9 @@ class _Transition(AsyncTransition):
     """Skips the stock logging and the callback lists that the table leaves empty."""
 
     async def execute(self, event_data: Any) -> bool:  # type: ignore[override]
-        machine, request = event_data.machine, event_data.model
-        for condition in self.conditions:
-            if not getattr(request, condition.func)():  # type: ignore[arg-type]
-                return False
-        await machine.callbacks(self.before, event_data)
+        request = event_data.model
+        for handler in self.before:
+            await getattr(request, handler)()  # type: ignore[arg-type]
         source, request.state = request.state, _BY_NAME[self.dest]
         request.moved(event_data.event.name, source)
         return True
@@ -80,23 +78,22 @@ class _Transition(AsyncTransition):
 class _Event(AsyncEvent):
     """The stock event logs every exception as an error; here its request reports it."""
 
-    async def _trigger(self, event_data: Any) -> bool:  # type: ignore[override]
-        state = event_data.model.state
-        for transition in self.transitions.get(state._name_, ()):
-            if await transition.execute(event_data):
-                return True
-        raise illegal(self.name, state)
+    def _trigger(self, event_data: Any) -> Awaitable[bool]:  # type: ignore[override]
+        request = event_data.model
+        for transition in self.transitions.get(request.state._name_, ()):
+            for condition in transition.conditions:
+                if not getattr(request, condition.func)():  # type: ignore[arg-type]
+                    break
+            else:
+                return transition.execute(event_data)
+        raise illegal(self.name, request.state)
 
 
 class _Machine(AsyncMachine):
-    """Runs handlers in order, in the task that drives them, and leaves cancellation alone."""
+    """Runs handlers in the task that drives them, and leaves cancellation alone."""
 
     transition_cls = _Transition
     event_cls = _Event
-
-    async def callbacks(self, funcs: Any, event_data: Any) -> None:  # type: ignore[override]
-        for name in funcs:
-            await getattr(event_data.model, name)()
 
     def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> Awaitable[bool]:  # type: ignore[override]
         return func()
@@ -126,9 +123,9 @@ def machine_options() -> dict[str, Any]:
 _EVENTS = _Machine(model=None, **machine_options()).events
 
 
-def allows(state: State, event: str) -> bool:
-    return state._name_ in _EVENTS[event].transitions
+SOURCES = {name: frozenset(map(_BY_NAME.get, event.transitions)) for name, event in _EVENTS.items()}
+"""The states in which each event is legal."""
 
-
-def trigger(request: Any, event: str) -> Coroutine[Any, Any, bool]:
-    return _EVENTS[event].trigger(request)
+TRIGGERS: dict[str, Callable[[Any], Coroutine[Any, Any, bool]]] = {
+    name: event.trigger for name, event in _EVENTS.items()
+}

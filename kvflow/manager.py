@@ -105,11 +105,13 @@ class KVCacheManager:
         if max_decode_tokens is not None:
             step = checked_count("max_decode_tokens", max_decode_tokens, 1)
         nonce = None if isinstance(prefilled, bool) else self._handoff_nonce(prefilled)
-        request_id, stream = checked_id(request_id), self._tiers.checked_stream(stream)
+        if request_id is not None or stream is not None:
+            request_id, stream = checked_id(request_id), self._tiers.checked_stream(stream)
 
         sequence = self._open(prompt, salt, adapter, media, length)
-        request = Request(services, sequence, request_id, step=step)
-        request.use_stream(stream)
+        request = Request(services, sequence, request_id, step)
+        if stream is not None:
+            request.use_stream(stream)
         if not prefilled:
             request.reuse_limit = limit
             return Cache(request)
@@ -126,7 +128,10 @@ class KVCacheManager:
             checked_length(self._services, prompt_length(prompt), options.get("max_new_tokens", 0))
             self._services.admission.check_not_full()
         cache = self.create(prompt, **options)
-        await cache.resume()
+        request = cache._request
+        request.fire("resume")
+        if request.pending or request.ended:
+            await request.settle("resume")
         return cache
 
     @contextlib.asynccontextmanager

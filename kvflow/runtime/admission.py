@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from kvflow._native.core import Outcome
 from kvflow.errors import OverloadedError
-from kvflow.runtime.tiers import HOST
+from kvflow.runtime.tiers import DONE, HOST
 
 if TYPE_CHECKING:
     from kvflow.runtime.request import Request
@@ -68,7 +68,7 @@ class Admission:
 
     def enter(self, request: Request, *, first: bool = False) -> None:
         """Admit `request` in its turn. Those that have run before go ahead of new ones."""
-        if not (self._arriving or self._returning) and request.place() is Outcome.DONE:
+        if not (self._arriving or self._returning) and request.place() is DONE:
             self._services.tiers.flush()
             return
         queue = self._returning if request.admitted_before else self._arriving
@@ -109,7 +109,7 @@ class Admission:
     def try_admit(self, request: Request) -> bool:
         while not request.ended:
             outcome = request.place()
-            if outcome is Outcome.DONE:
+            if outcome is DONE:
                 self._services.tiers.flush()
                 return True
             request.shortfall = self._books.shortfall if outcome is Outcome.NO_ROOM else 0
@@ -194,7 +194,7 @@ class Admission:
                 self._to_host.remove(request)
             if outcome is Outcome.NO_ROOM:
                 self._spill_failed(request)
-            freed |= outcome is Outcome.DONE
+            freed |= outcome is DONE
         return freed
 
     async def _spill_to_disk(self, request: Request, secret: bytes) -> None:

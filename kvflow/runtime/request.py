@@ -25,9 +25,11 @@ from kvflow.log import log, tracing
 from kvflow.runtime.archive import REMOTE
 from kvflow.runtime.services import Services, fresh_copy
 from kvflow.runtime.tasks import Signal, detach
+from kvflow.runtime.tiers import DONE
 from kvflow.storage.device import Stream
 from kvflow.storage.store import Keys
 
+_SUSPENDED = State.SUSPENDED  # Looked up once, as DONE is.
 _HISTORY = 32
 _NOTHING_REUSED = (0, 0, 0, 0)  # Tokens from the device, the host, the disk and the remote tier.
 _REMATCHES = 3  # After this many failed loads a request goes on with no hit.
@@ -42,7 +44,7 @@ class Transition(NamedTuple):
     destination: State
 
 
-Move = tuple[float, str, State, State]
+Move = tuple[float, tuple[State, str, State]]
 
 
 class _Superseded(Exception):
@@ -129,7 +131,7 @@ class Request:
         return type(self.error)(f"{error}. It ended because {self.error}")
 
     def check(self, event: str) -> None:
-        if self.pending or not lifecycle.allows(self.state, event):
+        if self.pending or self.state not in lifecycle.SOURCES[event]:
             raise self.refusal(event)
 
     def fire(self, event: str) -> None:
@@ -223,7 +225,7 @@ class Request:
             outcome = books.admit_from_host(sequence, self.promise())
         else:
             outcome = books.admit_blank(sequence, self.promise())
-        self.placed = outcome is Outcome.DONE
+        self.placed = outcome is DONE
         return outcome
 
     def left_for_disk(self, secret: bytes, keys: Keys) -> None:
@@ -255,37 +257,37 @@ class Request:
 
     async def _transit(self, event: str) -> None:
         try:
-            await lifecycle.trigger(self, event)
+            await lifecycle.TRIGGERS[event](self)
         except _Superseded:
             return
         except KVFlowError as error:
             self.end("fail", error)
             return
         self.pending = None
-        self.sequence.running = self.state is not State.SUSPENDED
+        self.sequence.running = self.state is not _SUSPENDED
         self.signal.notify()
         self.services.advance()
 
     async def _drain(self, event: str) -> None:
-        await lifecycle.trigger(self, event)
-        self.signal.notify()
+        await lifecycle.TRIGGERS[event](self)
         if not self._quiet():
+            self.signal.notify()
             self.services.admission.draining.add(self)
             self.services.advance()
         await self._release()
 
     async def _release(self) -> None:
         self.pending = "drained"
-        await lifecycle.trigger(self, "drained")
+        await lifecycle.TRIGGERS["drained"](self)
         self.pending = None
         self.signal.notify()
         self.services.advance()
 
     def moved(self, event: str, source: State) -> None:
-        services = self.services
-        self.history.append((services.tiers.clock(), event, source, self.state))
+        services, edge = self.services, (source, event, self.state)
+        self.history.append((services.tiers.clock(), edge))
         if self.counted:
-            services.totals.transitions[source, event, self.state] += 1
+            services.totals.transitions[edge] += 1
         if tracing():
             log.debug(
                 "transition",
@@ -311,7 +313,8 @@ class Request:
 
     def _fence(self) -> None:
         self._fences = (self.sequence.fence,)  # The last commit's holds even if this one fails.
-        self._fences += (self.services.tiers.fence(self.stream),)
+        if ticket := self.services.tiers.fence(self.stream):
+            self._fences += (ticket,)
 
     # The handlers.
 
@@ -427,14 +430,15 @@ class Request:
         self.services.admission.park(self)
 
     async def withdraw(self) -> None:
-        """Leave every queue, and mark the end of the caller's work on its stream."""
-        self.services.admission.leave(self)
-        if self.state is not State.SUSPENDED:
-            try:
-                self._fence()
-            except (DeviceError, InvalidArgumentError):
-                # The manager is ending, or the stream is capturing or foreign and runs nothing.
-                return
+        """Leave every queue, or mark the end of the caller's work on its stream."""
+        if self.state is _SUSPENDED:
+            self.services.admission.leave(self)
+            return
+        try:
+            self._fence()
+        except (DeviceError, InvalidArgumentError):
+            # The manager is ending, or the stream is capturing or foreign and runs nothing.
+            return
 
     async def release_resources(self) -> None:
         """Await its own loads and forward passes, then give everything back."""
@@ -443,7 +447,7 @@ class Request:
             await detach()
             while not self._quiet():
                 await services.tiers.changed.wait()
-        _, event, source, _ = self.history[-1]
+        _, (source, event, _) = self.history[-1]
         if event == "fail":
             log.warning(
                 "request failed",

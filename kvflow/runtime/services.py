@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from kvflow.log import log
 from kvflow.runtime.admission import Admission
 from kvflow.runtime.archive import Archive
 from kvflow.runtime.tasks import Tasks
-from kvflow.runtime.tiers import DEVICE, HOST, Tiers
+from kvflow.runtime.tiers import DEVICE, DONE, HOST, Tiers
 from kvflow.sizes import format_size
 from kvflow.storage.devices import select_device
 from kvflow.storage.store import Store
@@ -44,7 +44,7 @@ class Totals:
     reused_tokens: list[int] = attrs.Factory(lambda: [0, 0, 0, 0])  # Device, host, disk, remote.
     waits: int = 0
     wait_seconds: float = 0.0
-    transitions: Counter[tuple[State, str, State]] = attrs.Factory(Counter)
+    transitions: dict[tuple[State, str, State], int] = attrs.Factory(partial(defaultdict, int))
 
 
 class Services:
@@ -91,7 +91,7 @@ class Services:
     def advance(self) -> None:
         """Something has ended or been given back: let everyone who waits look again."""
         # First, so that an engine's thread can let go of pages before they are used again.
-        for watcher in tuple(self.watchers):
+        for watcher in self.watchers.copy():
             try:
                 watcher()
             except Exception:  # It must not cut a transition short.
@@ -103,7 +103,7 @@ class Services:
 
     async def get_room(self, attempt: Callable[[], Outcome], what: str) -> None:
         """Repeat `attempt` until it is done. It waits for copies, never for another request."""
-        while (outcome := attempt()) is not Outcome.DONE:
+        while (outcome := attempt()) is not DONE:
             missing = self.books.shortfall * self.tiers.capacity.geometry.slab_bytes
             again = self.admission.make_room(outcome)
             self.check_open()  # A copy that it started may have ended every request.

@@ -9,6 +9,7 @@ from kvflow._native import core
 from kvflow._native.core import Outcome
 from kvflow.runtime.request import Request
 from kvflow.runtime.services import Services
+from kvflow.runtime.tiers import DONE
 
 
 def check_running(requests: Sequence[Request], rows: core.Rows, call: str) -> None:
@@ -22,7 +23,7 @@ def try_reserve(
     check_running(requests, rows, "reserve for")
     services.tiers.tell_time()
     outcome = services.books.reserve(rows, counts)
-    if outcome is Outcome.DONE:
+    if outcome is DONE:
         services.tiers.flush()
     return outcome
 

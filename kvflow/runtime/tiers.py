@@ -21,6 +21,7 @@ from kvflow.sizes import format_size
 from kvflow.storage.device import Device, Memory, Route, Stream
 
 DEVICE, HOST = 0, 1
+DONE = core.Outcome.DONE  # In Python 3.11, looking a member up costs as much as a call.
 _QUICK_BYTES = 16 << 20  # Mapping this much is not worth a thread.
 
 

@@ -120,11 +120,11 @@ async def test_the_machine_takes_exactly_the_edges_of_the_table(state, event):
     probe = Probe(state)
     edges = [edge for edge in lifecycle.TABLE if edge.event == event and state in edge.sources]
     if edges:
-        await lifecycle.trigger(probe, event)
+        await lifecycle.TRIGGERS[event](probe)
         assert probe.moves == [(state, event, edges[0].destination)]
     else:
         with pytest.raises(kvflow.InvalidStateError, match=f"{event} .* state {state}"):
-            await lifecycle.trigger(probe, event)
+            await lifecycle.TRIGGERS[event](probe)
         assert (probe.state, probe.moves) == (state, [])
 
 
@@ -136,8 +136,8 @@ async def test_the_machine_runs_handlers_in_the_driving_task_and_passes_cancella
         await asyncio.Event().wait()
 
     probe = Probe(kvflow.State.PREFILL, wait)
-    first = asyncio.create_task(lifecycle.trigger(probe, "suspend"))
-    second = asyncio.create_task(lifecycle.trigger(probe, "cancel"))
+    first = asyncio.create_task(lifecycle.TRIGGERS["suspend"](probe))
+    second = asyncio.create_task(lifecycle.TRIGGERS["cancel"](probe))
     assert await stays_pending(first), "one transition cancelled another"
     assert seen == [first, second]
     for task in seen:
