@@ -1,4 +1,4 @@
-"""The bookkeeping benchmarks still run. Their figures at these sizes mean nothing."""
+"""The benchmarks still run. Their figures at these sizes mean nothing."""
 
 import json
 import subprocess
@@ -60,3 +60,7 @@ def test_every_size_is_scaled(figures):
 def test_no_replay_reuses_the_tokens_of_another(figures, trace):
     table = figures("scaling.py", "--trace", trace)
     assert [cells["Prompt tokens reused (%)"] for cells in table.values()] == [25] * 10
+
+
+def test_a_store_opens_with_every_page(tmp_path):
+    assert "1,000 pages, opened" in run("open_store.py", "--pages", "1000", "--folder", tmp_path)
