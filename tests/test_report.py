@@ -16,9 +16,9 @@ from kvflow.config import Config
 
 ODD = "<img src=x onerror=alert(1)> & $x^$ \u4e2d"
 CHROMIUM_FLAGS = (
-    "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-sync "
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-sync "
     "--disable-background-networking --disable-component-update --enable-logging=stderr --dump-dom"
-)
+) + " --no-sandbox" * (os.geteuid() == 0)  # Chromium does not start as root with its sandbox.
 
 
 class Page(HTMLParser):

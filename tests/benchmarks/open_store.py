@@ -28,6 +28,11 @@ async def measure(folder, prompts):
             async with manager.request(prompt) as cache:
                 await cache.reserve(len(prompt))
                 await cache.commit(prompt)
+            # A disk that falls behind is skipped, so it sets the pace.
+            written = (number - 1) * PAGES_PER_PROMPT * PAGE_BYTES
+            async with asyncio.timeout(60):
+                while manager.stats().tiers["disk"].bytes_written < written:
+                    await asyncio.sleep(0.001)
     for _ in range(3):
         drop_from_page_cache(folder)
         began = time.perf_counter()
