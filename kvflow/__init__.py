@@ -11,7 +11,6 @@ except ImportError as error:
 from kvflow.batch import Batch, PendingTokens
 from kvflow.cache import Cache, WaitReason
 from kvflow.config import Config
-from kvflow.core.scope import Media
 from kvflow.errors import (
     AuditError,
     ConfigError,
@@ -27,6 +26,7 @@ from kvflow.errors import (
     RequestTooLargeError,
     StoreError,
 )
+from kvflow.layout.scope import Media
 from kvflow.lifecycle import State
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent

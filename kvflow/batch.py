@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from kvflow._native import core
 from kvflow.cache import Cache, Tokens
+from kvflow.devices.device import Stream
 from kvflow.errors import InvalidArgumentError
 from kvflow.runtime import steps
 from kvflow.runtime.arguments import checked_count
+from kvflow.runtime.copies import DONE
 from kvflow.runtime.request import Request
 from kvflow.runtime.services import Services
-from kvflow.runtime.tiers import DONE
 from kvflow.sizes import format_size
-from kvflow.storage.device import Stream
 from kvflow.tables import IndptrTables, PaddedTables, TableBuffer
 
 Counts = int | Tokens

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflow._native.core import Outcome
+from kvflow.devices.device import Stream
 from kvflow.errors import InvalidArgumentError, InvalidStateError, StoreError
 from kvflow.lifecycle import State
 from kvflow.runtime import steps
 from kvflow.runtime.arguments import checked_count, checked_id, checked_length
+from kvflow.runtime.copies import DEVICE, DONE
 from kvflow.runtime.request import Request, Transition
-from kvflow.runtime.tiers import DEVICE, DONE
-from kvflow.storage.device import Stream
 
 Tokens = Sequence[int] | NDArray[np.integer[Any]] | Any
 """A list, a NumPy array or any buffer of integers from 0 to 2**31 - 1."""

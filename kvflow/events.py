@@ -14,7 +14,7 @@ import attrs
 from anyio.abc import ObjectReceiveStream
 from anyio.lowlevel import checkpoint
 
-from kvflow.core.scope import adapter_of
+from kvflow.layout.scope import adapter_of
 from kvflow.runtime.services import Services
 from kvflow.runtime.tasks import Signal
 

@@ -14,13 +14,13 @@ from kvflow._native import core
 from kvflow.batch import Batch
 from kvflow.cache import HANDOFF_BYTES, Cache, Tokens
 from kvflow.config import Config
-from kvflow.core.capacity import largest
-from kvflow.core.scope import Media, media_marks, scope_of
+from kvflow.devices.device import ArrayView, Stream
 from kvflow.errors import AuditError, ConfigError, InvalidArgumentError, OutOfPagesError
 from kvflow.events import MAX_BLOCKS, EventSource, EventStream
 from kvflow.graph import StateGraph
+from kvflow.layout.capacity import largest
+from kvflow.layout.scope import Media, media_marks, scope_of
 from kvflow.lifecycle import State
-from kvflow.runtime.archive import configured_stores
 from kvflow.runtime.arguments import (
     checked_count,
     checked_id,
@@ -28,15 +28,15 @@ from kvflow.runtime.arguments import (
     checked_seconds,
     prompt_length,
 )
+from kvflow.runtime.copies import DEVICE, HOST
+from kvflow.runtime.offload import configured_stores
 from kvflow.runtime.request import Request
 from kvflow.runtime.resizing import resize_memory
 from kvflow.runtime.retention import Retention
 from kvflow.runtime.services import Services
-from kvflow.runtime.tiers import DEVICE, HOST
 from kvflow.runtime.warm_up import add_dummies
 from kvflow.sizes import parse_size
-from kvflow.storage.device import ArrayView, Stream
-from kvflow.storage.store import Store
+from kvflow.stores.store import Store
 
 Salt = str | bytes | None
 MAX_PRIORITY = 100

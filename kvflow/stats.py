@@ -6,10 +6,10 @@ from collections import Counter
 
 import attrs
 
+from kvflow.devices.device import Route
 from kvflow.lifecycle import State
+from kvflow.runtime.copies import DEVICE, HOST
 from kvflow.runtime.services import Services
-from kvflow.runtime.tiers import DEVICE, HOST
-from kvflow.storage.device import Route
 
 
 def _ratio(part: float, whole: float) -> float:

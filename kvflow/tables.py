@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from kvflow._native import core
+from kvflow.devices.device import Stream
 from kvflow.runtime.services import Services
-from kvflow.storage.device import Stream
 
 Table = Any
 """A read-only NumPy array, or with `on_device=True` a DLPack view."""

@@ -4,8 +4,8 @@ import threading
 import pytest
 import standin
 
+from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError
-from kvflow.storage.devices import select_device
 
 
 def uses_standin(item):

@@ -7,7 +7,7 @@ import mmap
 
 import numpy as np
 
-from kvflow.storage.store import Pages
+from kvflow.stores.store import Pages
 
 NAMESPACE = hashlib.sha256(b"model").digest()
 OTHER_NAMESPACE = hashlib.sha256(b"other model").digest()

@@ -11,8 +11,8 @@ import servers
 
 import kvflow
 from kvflow.cli.main import main
-from kvflow.storage.cpu import CpuDevice
-from kvflow.storage.device import Route
+from kvflow.devices.cpu import CpuDevice
+from kvflow.devices.device import Route
 from kvflow.testing import FakeEngine, checked_manager
 
 SMALL = ["bench", "--volume", "4MiB", "--rounds", "1"]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from kvflow.errors import ConfigError
-from kvflow.hf.fields import MAX_CONFIG_CHARACTERS
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, hf_state_parts
+from kvflow.model.hf.fields import MAX_CONFIG_CHARACTERS
 
 CONFIGS = Path(__file__).parents[2] / "shared/data/configs"
 SMALL = {

@@ -5,8 +5,8 @@ import json
 import pytest
 from tiny_models import tiny_settings
 
-from kvflow.hf.families import FAMILIES, WRAPPERS
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, hf_state_parts
+from kvflow.model.hf.families import FAMILIES, WRAPPERS
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 import kvflow
-from kvflow.cli import replay_workload
 from kvflow.cli.main import main
-from kvflow.cli.replay_run import CostModel, Observer, Options, replay
-from kvflow.cli.traces import read_trace
+from kvflow.cli.replay import workload as replay_workload
+from kvflow.cli.replay.run import CostModel, Observer, Options, replay
+from kvflow.cli.replay.traces import read_trace
 
 DATA = Path(__file__).parents[2] / "shared/data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="needs the public traces")

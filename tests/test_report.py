@@ -9,9 +9,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from kvflow.cli import replay_workload, report_record
 from kvflow.cli.main import main
-from kvflow.cli.replay_run import replay
+from kvflow.cli.replay import workload as replay_workload
+from kvflow.cli.replay.run import replay
+from kvflow.cli.report import record as report_record
 from kvflow.config import Config
 
 ODD = "<img src=x onerror=alert(1)> & $x^$ \u4e2d"

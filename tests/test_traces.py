@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvflow.cli.trace_rows import MAX_LINE_CHARACTERS
-from kvflow.cli.traces import read_trace
+from kvflow.cli.replay.trace_rows import MAX_LINE_CHARACTERS
+from kvflow.cli.replay.traces import read_trace
 from kvflow.errors import ConfigError
 
 TRACES = Path(__file__).parents[2] / "shared/data/traces"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvflow.hf.families import FAMILIES
+from kvflow.model.hf.families import FAMILIES
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

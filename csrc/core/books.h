@@ -5,7 +5,7 @@
 
 namespace kvflow {
 
-using Promise = std::vector<int64_t>;  // Pages by group, from kvflow.core.capacity.
+using Promise = std::vector<int64_t>;  // Pages by group, from kvflow.layout.capacity.
 
 struct MediaItem {
   int start;

@@ -21,7 +21,7 @@ struct Settings {
   std::string eviction;
 };
 
-// The first three are the numbers of kvflow.storage.device.Route.
+// The first three are the numbers of kvflow.devices.device.Route.
 enum class Job {
   kDeviceToDevice,
   kDeviceToHost,

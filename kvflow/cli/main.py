@@ -15,10 +15,13 @@ from kvflow.errors import KVFlowError
 # Name: (module, summary). A module has `add_arguments(parser)` and `run(args) -> int`, and is
 # imported only when its command is chosen.
 COMMANDS: dict[str, tuple[str, str]] = {
-    "bench": ("kvflow.cli.bench", "Verify and time every copy route on this machine."),
+    "bench": ("kvflow.cli.bench.command", "Verify and time every copy route on this machine."),
     "graph": ("kvflow.cli.graph", "Draw the life cycle of a request's cache."),
     "plan": ("kvflow.cli.plan", "Show what a model's cache costs, and what fits."),
-    "replay": ("kvflow.cli.replay", "Run a trace, or a built-in workload, through the cache."),
+    "replay": (
+        "kvflow.cli.replay.command",
+        "Run a trace, or a built-in workload, through the cache.",
+    ),
 }
 
 _BAD_INPUT = 2

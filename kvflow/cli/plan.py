@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 
 from kvflow.config import Config
-from kvflow.core.capacity import Capacity
-from kvflow.core.layout import Layout
 from kvflow.errors import ConfigError
+from kvflow.layout.capacity import Capacity
+from kvflow.layout.groups import Layout
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, whole_number
-from kvflow.runtime.tiers import device_capacity
+from kvflow.runtime.copies import device_capacity
 from kvflow.sizes import format_size
 
 _DEVICE_SIZE = "40GiB"

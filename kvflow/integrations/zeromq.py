@@ -13,9 +13,9 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from kvflow.core.layout import Group, Layout
 from kvflow.errors import ConfigError, ManagerClosedError
 from kvflow.events import Cleared, Event, EventStream, Gap, Removed, Stored, count_blocks
+from kvflow.layout.groups import Group, Layout
 from kvflow.log import log
 from kvflow.manager import KVCacheManager
 from kvflow.model import LatentAttention, whole_number

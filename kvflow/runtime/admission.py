@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from kvflow._native.core import Outcome
 from kvflow.errors import OverloadedError
-from kvflow.runtime.tiers import DONE, HOST
+from kvflow.runtime.copies import DONE, HOST
 
 if TYPE_CHECKING:
     from kvflow.runtime.request import Request

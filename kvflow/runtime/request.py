@@ -13,6 +13,7 @@ import attrs
 from kvflow import lifecycle
 from kvflow._native import core
 from kvflow._native.core import Outcome
+from kvflow.devices.device import Stream
 from kvflow.errors import (
     DeviceError,
     InvalidArgumentError,
@@ -22,12 +23,11 @@ from kvflow.errors import (
 )
 from kvflow.lifecycle import State
 from kvflow.log import log, tracing
-from kvflow.runtime.archive import REMOTE
+from kvflow.runtime.copies import DONE
+from kvflow.runtime.offload import REMOTE
 from kvflow.runtime.services import Services, fresh_copy
 from kvflow.runtime.tasks import Signal, detach
-from kvflow.runtime.tiers import DONE
-from kvflow.storage.device import Stream
-from kvflow.storage.store import Keys
+from kvflow.stores.store import Keys
 
 _SUSPENDED = State.SUSPENDED  # Looked up once, as DONE is.
 _HISTORY = 32

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import anyio
 
-from kvflow.core.capacity import Capacity
-from kvflow.core.layout import Geometry
 from kvflow.errors import OutOfPagesError
+from kvflow.layout.capacity import Capacity
+from kvflow.layout.groups import Geometry
+from kvflow.runtime.copies import DEVICE, HOST, device_capacity, sized_host
 from kvflow.runtime.services import Services
-from kvflow.runtime.tiers import DEVICE, HOST, device_capacity, sized_host
 
 
 async def resize_memory(services: Services, tier: int, size: int, timeout: float) -> None:

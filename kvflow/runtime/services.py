@@ -15,18 +15,18 @@ import attrs
 
 from kvflow._native.core import Outcome
 from kvflow.config import Config
-from kvflow.core.capacity import largest
-from kvflow.core.layout import MAX_PAGES
+from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError, KVFlowError, ManagerClosedError, OutOfPagesError
+from kvflow.layout.capacity import largest
+from kvflow.layout.groups import MAX_PAGES
 from kvflow.lifecycle import State
 from kvflow.log import log
 from kvflow.runtime.admission import Admission
-from kvflow.runtime.archive import Archive
+from kvflow.runtime.copies import DEVICE, DONE, HOST, Tiers
+from kvflow.runtime.offload import Archive
 from kvflow.runtime.tasks import Tasks
-from kvflow.runtime.tiers import DEVICE, DONE, HOST, Tiers
 from kvflow.sizes import format_size
-from kvflow.storage.devices import select_device
-from kvflow.storage.store import Store
+from kvflow.stores.store import Store
 
 if TYPE_CHECKING:
     from kvflow.runtime.request import Request

@@ -7,9 +7,9 @@ from typing import Any
 
 from kvflow._native import core
 from kvflow._native.core import Outcome
+from kvflow.runtime.copies import DONE
 from kvflow.runtime.request import Request
 from kvflow.runtime.services import Services
-from kvflow.runtime.tiers import DONE
 
 
 def check_running(requests: Sequence[Request], rows: core.Rows, call: str) -> None:

@@ -11,8 +11,8 @@ import attrs
 
 from kvflow._native.core import read_tokens
 from kvflow.cache import Tokens
-from kvflow.core.scope import Media
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedError
+from kvflow.layout.scope import Media
 from kvflow.manager import MAX_PRIORITY, KVCacheManager, Salt
 from kvflow.model import as_int, whole_number
 from kvflow.runtime.arguments import checked_count

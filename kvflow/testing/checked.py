@@ -14,7 +14,7 @@ from kvflow.config import Config
 from kvflow.errors import KVFlowError
 from kvflow.manager import KVCacheManager
 from kvflow.runtime.request import Request
-from kvflow.storage.store import Store
+from kvflow.stores.store import Store
 from kvflow.testing.device import ControlledDevice
 from kvflow.testing.store import ControlledStore
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import attrs
 
+from kvflow.devices.device import Done, Memory, Mirror, Route, Spans, Stream
+from kvflow.devices.host_memory import HostBacking, HostMirror
+from kvflow.devices.memory import BackedMemory
 from kvflow.errors import DeviceError, InvalidArgumentError
-from kvflow.storage.device import Done, Memory, Mirror, Route, Spans, Stream
-from kvflow.storage.host_memory import HostBacking, HostMirror
-from kvflow.storage.memory import BackedMemory
 
 KINDS = (*(route.name.lower() for route in Route), "fence")
 GARBAGE = 0xFF  # A NaN in every floating-point type.

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from kvflow.batch import Batch
 from kvflow.cache import Cache, Tokens
-from kvflow.core.scope import Media
 from kvflow.errors import KVFlowError
+from kvflow.layout.scope import Media
 from kvflow.manager import KVCacheManager, Salt
 from kvflow.model import Attention, LatentAttention, Recurrent
 from kvflow.testing.pool_bytes import PoolBytes

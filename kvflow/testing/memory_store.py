@@ -7,7 +7,7 @@ import ctypes
 import attrs
 import numpy as np
 
-from kvflow.storage.store import Keys, Mask, Numbers, Pages, StoreUsage
+from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage
 
 
 def listed(keys: Keys) -> list[bytes]:

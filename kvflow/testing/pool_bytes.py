@@ -19,7 +19,7 @@ class PoolBytes:
         self.page_shape = (*view.shape[1:-1], view.shape[-1] * DTYPE_BITS[view.dtype] // 8)
         self._on_gpu = hasattr(view, "__cuda_array_interface__")
         if self._on_gpu:
-            from kvflow.storage.cuda_context import Gpu
+            from kvflow.devices.cuda.context import Gpu
 
             self._gpu = Gpu(view.__dlpack_device__()[1])
         else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvflow.errors import InvalidArgumentError
 from kvflow.sizes import parse_size
-from kvflow.storage.store import Keys, Mask, Numbers, Pages, Store, StoreUsage
+from kvflow.stores.store import Keys, Mask, Numbers, Pages, Store, StoreUsage
 from kvflow.testing.device import GARBAGE, checked_kinds
 from kvflow.testing.memory_store import MemoryStore, listed
 

@@ -39,7 +39,7 @@ ENVIRONMENT = {
 def write_prompts(trace, count, path):
     """The peers' interpreters have no trace reader, so all get their prompts from this file."""
     import kvflow
-    from kvflow.cli.traces import read_trace
+    from kvflow.cli.replay.traces import read_trace
 
     try:
         with path.open("wb") as file:

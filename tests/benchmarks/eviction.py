@@ -12,7 +12,7 @@ import tempfile
 from eviction_workloads import NOTHING, WORKLOADS, first_tokens
 
 import kvflow
-from kvflow.cli.traces import read_trace
+from kvflow.cli.replay.traces import read_trace
 
 SMALL_MODEL = kvflow.ModelSpec(
     "small", [kvflow.Attention(kv_heads=1, head_dim=64, dtype="float16")]

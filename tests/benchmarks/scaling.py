@@ -19,7 +19,7 @@ import numpy as np
 from bookkeeping_kvflow import MODELS, driving, meta_config
 
 import kvflow
-from kvflow.cli.traces import read_trace
+from kvflow.cli.replay.traces import read_trace
 
 LIVE_PROMPT, STEPS, ROUNDS, REPLAYS = 256, 64, 9, 10
 

@@ -8,12 +8,12 @@ import pytest
 
 import kvflow
 from kvflow._native import core
-from kvflow.runtime.archive import Archive
+from kvflow.devices.device import Route
+from kvflow.runtime.copies import Tiers
+from kvflow.runtime.offload import Archive
 from kvflow.runtime.request import Request
 from kvflow.runtime.services import Services
-from kvflow.runtime.tiers import Tiers
-from kvflow.storage.device import Route
-from kvflow.storage.stores import Stores
+from kvflow.stores.chain import Stores
 from kvflow.testing import (
     LeakError,
     StallError,

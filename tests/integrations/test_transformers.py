@@ -19,8 +19,8 @@ from tiny_models import (
 )
 
 import kvflow
-from kvflow.hf.families import FAMILIES
 from kvflow.integrations.transformers import PagedModel, model_spec
+from kvflow.model.hf.families import FAMILIES
 
 BLOCK = 4
 REFUSED = {

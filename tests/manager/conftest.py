@@ -1,6 +1,6 @@
 import pytest
 
-from kvflow.storage.device import Route
+from kvflow.devices.device import Route
 from kvflow.testing import ControlledDevice
 
 

@@ -14,7 +14,7 @@ from rigs import FULL, idle, prompt, reuse, rig, state_of_one_page, stays_pendin
 from view_bytes import read_bytes, write_bytes
 
 import kvflow
-from kvflow.runtime.tiers import Tiers
+from kvflow.runtime.copies import Tiers
 from kvflow.testing import ControlledStore
 
 CACHED = prompt(1, 128)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvflow.storage.device import Route
+from kvflow.devices.device import Route
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

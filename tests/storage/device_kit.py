@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 from view_bytes import read_bytes, write_bytes
 
-from kvflow.storage.devices import select_device
+from kvflow.devices.selection import select_device
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

@@ -10,7 +10,7 @@ import time
 
 from stored_pages import get, held, opened, put
 
-from kvflow.storage.disk import DiskStore
+from kvflow.stores.disk import DiskStore
 
 QUOTA = 2 << 20
 BATCH = 3

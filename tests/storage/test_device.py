@@ -10,8 +10,8 @@ import uvloop
 from device_kit import GIB, KIB, MIB, copy, fence, noise, opened, pages, read, write
 from view_bytes import read_bytes, read_view, write_bytes, write_view
 
+from kvflow.devices.device import Route
 from kvflow.errors import DeviceError, InvalidArgumentError
-from kvflow.storage.device import Route
 
 
 @pytest.fixture

@@ -25,11 +25,12 @@ from device_kit import (
 )
 from view_bytes import read_view
 
+from kvflow.devices import completions
+from kvflow.devices.cuda import device as cuda_device
+from kvflow.devices.cuda import memory as cuda_memory
+from kvflow.devices.device import Route
+from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError, InvalidArgumentError
-from kvflow.storage import completions, cuda_memory
-from kvflow.storage import cuda as cuda_device
-from kvflow.storage.device import Route
-from kvflow.storage.devices import select_device
 
 DOWN, UP = Route.DEVICE_TO_HOST, Route.HOST_TO_DEVICE
 

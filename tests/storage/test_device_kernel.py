@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from device_kit import KIB, MIB, copy, noise, opened, pages, read, write
 
-from kvflow.storage import cuda_kernel
-from kvflow.storage.cuda_kernel import GPU_ROUTES, compile_kernel
-from kvflow.storage.device import Route
+from kvflow.devices.cuda import kernel as cuda_kernel
+from kvflow.devices.cuda.kernel import GPU_ROUTES, compile_kernel
+from kvflow.devices.device import Route
 
 CORRECT, WRONG = 1, 2
 SLOW = 20_000

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from device_kit import GIB, opened
 
+from kvflow.devices import host_memory
+from kvflow.devices.device import Route
+from kvflow.devices.selection import select_device
 from kvflow.errors import ConfigError, DeviceError
-from kvflow.storage import host_memory
-from kvflow.storage.device import Route
-from kvflow.storage.devices import select_device
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:0 ", "", None])
@@ -45,7 +45,7 @@ def test_without_a_driver_cuda_is_refused_and_never_imported():
     if ctypes.util.find_library("cuda"):
         pytest.skip("needs a machine without the NVIDIA driver")
     script = (
-        "import sys; from kvflow.storage.devices import select_device\n"
+        "import sys; from kvflow.devices.selection import select_device\n"
         "print(select_device('auto').name, 'cuda' in sys.modules); select_device('cuda')"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

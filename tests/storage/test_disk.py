@@ -12,7 +12,7 @@ import pytest
 from stored_pages import NAMESPACE, OTHER_NAMESPACE, Sheet, get, held, keys_of, opened, put
 
 from kvflow.errors import ConfigError, StoreError
-from kvflow.storage.disk import DiskStore
+from kvflow.stores.disk import DiskStore
 
 BLOCK = 4096
 MIB = 1 << 20
@@ -51,7 +51,7 @@ async def test_files_are_private(tmp_path):
 
 async def test_a_second_opener_is_refused(tmp_path):
     script = (
-        "import asyncio, sys; from kvflow.storage.disk import DiskStore;"
+        "import asyncio, sys; from kvflow.stores.disk import DiskStore;"
         "asyncio.run(DiskStore(sys.argv[1], 1 << 20).open(bytes(32)))"
     )
     async with opened(DiskStore(tmp_path, MIB)) as store:

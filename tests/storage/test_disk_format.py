@@ -14,7 +14,7 @@ from stored_pages import NAMESPACE, content, get, held, keys_of, opened, put
 
 from kvflow._native.disk import checksum
 from kvflow.errors import StoreError
-from kvflow.storage.disk import DiskStore
+from kvflow.stores.disk import DiskStore
 
 HERE = Path(__file__).parent
 BLOCK = 4096

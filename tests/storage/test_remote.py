@@ -8,10 +8,10 @@ import servers
 from stored_pages import NAMESPACE, OTHER_NAMESPACE, Sheet, get, held, keys_of, opened, put, until
 from structlog.testing import capture_logs
 
+from kvflow.devices.selection import select_device
 from kvflow.errors import ConfigError, StoreError
-from kvflow.storage.devices import select_device
-from kvflow.storage.remote import RemoteStore
-from kvflow.storage.stores import Stores
+from kvflow.stores.chain import Stores
+from kvflow.stores.valkey.store import RemoteStore
 
 MIB = 1 << 20
 PASSWORD = "hunter2 /@#%é"
@@ -144,7 +144,7 @@ def test_a_malformed_url_is_a_typed_error_that_does_not_repeat_it(url):
 
 async def test_a_missing_client_names_the_extra(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "valkey", None)
-    monkeypatch.delitem(sys.modules, "kvflow.storage.remote_node", raising=False)
+    monkeypatch.delitem(sys.modules, "kvflow.stores.valkey.node", raising=False)
     with pytest.raises(ConfigError, match=r"kvflow\[valkey\]"):
         await RemoteStore(server.url).open(NAMESPACE)
 

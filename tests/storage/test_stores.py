@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from stored_pages import MARKER, NAMESPACE, Sheet, content, held, keys_of, opened, until
 
+from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError, InvalidArgumentError, StoreError
-from kvflow.storage.devices import select_device
-from kvflow.storage.disk import DiskStore
-from kvflow.storage.stores import Stores
+from kvflow.stores.chain import Stores
+from kvflow.stores.disk import DiskStore
 
 MIB = 1 << 20
 

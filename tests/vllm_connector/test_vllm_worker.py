@@ -12,12 +12,12 @@ import servers
 from connector_kit import BLOCK, KV_BYTES, job, layer_tensor, random_kv, running, wait_for
 from view_bytes import read_bytes
 
+from kvflow.devices.device import Route
+from kvflow.devices.selection import select_device
 from kvflow.errors import ConfigError, StoreError
 from kvflow.integrations.vllm.blocks import BlockMap
 from kvflow.integrations.vllm.jobs import Plan
 from kvflow.integrations.vllm.settings import Rank, rank_config
-from kvflow.storage.device import Route
-from kvflow.storage.devices import select_device
 
 SAVED = [5, 2, 9, 7]
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
+from kvflow.devices.device import Route, Spans
 from kvflow.errors import ConfigError
-from kvflow.storage.device import Route, Spans
-from kvflow.storage.store import Numbers
+from kvflow.stores.store import Numbers
 
 
 @attrs.frozen

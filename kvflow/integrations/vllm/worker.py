@@ -17,6 +17,8 @@ from anyio.from_thread import start_blocking_portal
 
 from kvflow.cache import Cache
 from kvflow.config import Config
+from kvflow.devices.device import Device, Done, Memory, Mirror, Route, Spans, Stream
+from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError, KVFlowError
 from kvflow.integrations.vllm.blocks import BlockMap
 from kvflow.integrations.vllm.jobs import HASH_BYTES, Answer, Job, Plan
@@ -24,8 +26,6 @@ from kvflow.integrations.vllm.settings import IDS_PER_BLOCK, Ids, ids_of
 from kvflow.log import log
 from kvflow.manager import KVCacheManager
 from kvflow.stats import Stats
-from kvflow.storage.device import Device, Done, Memory, Mirror, Route, Spans, Stream
-from kvflow.storage.devices import select_device
 
 _Item = TypeVar("_Item")
 

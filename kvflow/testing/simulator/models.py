@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
-from kvflow.core.capacity import Capacity
-from kvflow.core.layout import Layout
+from kvflow.layout.capacity import Capacity
+from kvflow.layout.groups import Layout
 from kvflow.model import Attention, LatentAttention, Layer, ModelSpec, NoCache, Recurrent
 
 

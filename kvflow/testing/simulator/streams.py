@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from kvflow.batch import Batch
 from kvflow.cache import Cache
+from kvflow.devices.device import Done, Memory
+from kvflow.devices.memory import BackedMemory
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, NoCache, Recurrent
-from kvflow.storage.device import Done, Memory
-from kvflow.storage.memory import BackedMemory
 from kvflow.testing.device import GARBAGE, ControlledDevice
 from kvflow.testing.engine import WrongBytesError, mix, prefix_hashes
 

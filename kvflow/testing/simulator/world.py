@@ -11,8 +11,8 @@ from typing import Any
 import attrs
 
 from kvflow.config import Config
-from kvflow.core.scope import Media
 from kvflow.errors import ConfigError, DeviceError, KVFlowError, ManagerClosedError, PageLostError
+from kvflow.layout.scope import Media
 from kvflow.testing.checked import CheckedManager
 from kvflow.testing.device import Operation
 from kvflow.testing.simulator.models import random_config

@@ -1,0 +1,1 @@
+"""`kvflow replay`, and its readers of traces."""

@@ -1,0 +1,1 @@
+"""Memory, copies and fences: on a GPU, on the cpu, or with no bytes at all."""

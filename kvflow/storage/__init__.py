@@ -1,1 +1,0 @@
-"""Moves bytes between devices and stores. Knows no request."""

@@ -1,0 +1,1 @@
+"""The tiers that are addressed by key. They know no request."""
