@@ -10,7 +10,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS module.cpp core/*.cpp copy/*.cpp disk/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 # The books call one another once per page, across files.
 include(CheckIPOSupported)

@@ -1,4 +1,4 @@
-"""The books. csrc/core/books.h documents each call."""
+"""The books. csrc/books/books.h documents each call."""
 
 import enum
 from typing import Any

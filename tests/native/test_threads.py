@@ -43,7 +43,7 @@ def test_the_copy_threads_have_no_data_race(run_sanitized):
 
 def test_the_disk_store_has_no_data_race_and_works_while_a_read_hangs(run_sanitized):
     # As one translation unit it compiles sooner. The digest is for the compile cache.
-    files = sorted(path for path in (ROOT / "csrc/disk").iterdir() if path.stem != "bindings")
+    files = sorted((ROOT / "csrc/disk").iterdir())
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     flags = [f"-include{path}" for path in files if path.suffix == ".cpp"]
     sources = [Path(__file__).with_name("disk_stress.cpp")]

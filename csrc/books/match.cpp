@@ -1,0 +1,162 @@
+#include "books/match.h"
+
+namespace kvflow {
+namespace {
+
+class Matcher {
+ public:
+  Matcher(const Pages& pages, int block_tokens, const Sequence& sequence, int limit, bool copies)
+      : pages_(pages),
+        tree_(pages.tree),
+        block_tokens_(block_tokens),
+        groups_(pages.groups.size()),
+        sequence_(sequence),
+        limit_(limit),
+        copies_(copies),
+        root_(tree_.find_root(sequence.scope)) {}
+
+  Hit run() {
+    follow_path();
+    int blocks = measure_groups();
+    // Not monotonic: a window or a snapshot may allow a length and forbid a shorter one.
+    for (; blocks >= 0 && !hit_.tokens; --blocks) {
+      int start = blocks * block_tokens_;
+      if (auto [node, length] = partial_after(blocks);
+          length && windows_allow(start + length, blocks)) {
+        hit_.tokens = start + length;
+        hit_.partial = node;
+      } else if (blocks && states_allow(blocks - 1) && windows_allow(start, blocks)) {
+        hit_.tokens = start;
+      }
+    }
+    return std::move(hit_);
+  }
+
+ private:
+  Tokens tokens(int block, int length) const {
+    return Tokens(sequence_.tokens).subspan(block * block_tokens_, length);
+  }
+
+  void follow_path() {
+    NodeId node = root_;
+    for (int block = 0; node != kNoNode && block < limit_ / block_tokens_; ++block) {
+      node = tree_.find(node, tokens(block, block_tokens_));
+      if (node != kNoNode) hit_.path.push_back(node);
+    }
+  }
+
+  bool in_memory(size_t block, int group) const {
+    return block < hit_.path.size() && pages_.usable(tree_.page(hit_.path[block], group));
+  }
+
+  bool in_store(size_t block, int group) const {
+    size_t index = block * groups_ + group;
+    return index < sequence_.stored.size() && sequence_.stored[index];
+  }
+
+  bool available(int block, int group) const {
+    return in_memory(block, group) || in_store(block, group);
+  }
+
+  // Returns the most whole blocks that the full-attention groups allow.
+  int measure_groups() {
+    int blocks = std::min<int>(limit_ / block_tokens_,
+                               std::max(hit_.path.size(), sequence_.stored.size() / groups_));
+    for (int group = 0; group < groups_; ++group) {
+      const Group& kind = pages_.groups[group];
+      recurrent_ |= kind.recurrent;
+      if (kind.full()) {
+        int block = 0;
+        while (block < blocks && available(block, group)) ++block;
+        blocks = block;
+      } else if (kind.window) {
+        std::vector<int> run(blocks + 1);
+        for (int block = 0; block < blocks; ++block)
+          run[block + 1] = available(block, group) ? run[block] + 1 : 0;
+        runs_.emplace_back(group, std::move(run));
+      }
+    }
+    return blocks;
+  }
+
+  bool windows_allow(int length, int blocks) const {
+    return std::ranges::all_of(runs_, [&](const auto& entry) {
+      const auto& [group, run] = entry;
+      BlockRange stale = pages_.groups[group].stale(length, block_tokens_);
+      int sinks = std::min(stale.begin, blocks);
+      return run[sinks] == sinks && run[blocks] >= blocks - stale.end;
+    });
+  }
+
+  bool states_allow(int block) const {
+    for (int group = 0; group < groups_; ++group) {
+      if (!pages_.groups[group].recurrent) continue;
+      if (in_memory(block, group) ? !copies_ : !in_store(block, group)) return false;
+    }
+    return true;
+  }
+
+  bool complete(NodeId node) const {
+    for (int group = 0; group < groups_; ++group) {
+      if (!pages_.usable(tree_.page(node, group))) return false;
+    }
+    return true;
+  }
+
+  // The best start of one more block: its node, or none if a store has it, and its length.
+  std::pair<NodeId, int> partial_after(int blocks) const {
+    int room = std::min(limit_ - blocks * block_tokens_, block_tokens_ - 1);
+    std::pair<NodeId, int> best{kNoNode, 0};
+    if (room <= 0) return best;
+    if (copies_ && root_ != kNoNode && blocks <= std::ssize(hit_.path)) {
+      NodeId parent = blocks ? hit_.path[blocks - 1] : root_;
+      best = recurrent_ ? snapshot_under(parent, tokens(blocks, room))
+                        : closest_under(parent, tokens(blocks, room));
+    }
+    bool stored = !recurrent_ && best.second < room;
+    for (int group = 0; group < groups_ && stored; ++group) stored = in_store(blocks, group);
+    return stored ? std::pair{kNoNode, room} : best;
+  }
+
+  std::pair<NodeId, int> closest_under(NodeId parent, Tokens wanted) const {
+    std::pair<NodeId, int> best{kNoNode, 0};
+    for (NodeId node : tree_.neighbours(parent, wanted)) {
+      if (node == kNoNode) continue;
+      int length = common_length(tree_.tokens(node), wanted);
+      if (length > best.second && complete(node)) best = {node, length};
+    }
+    return best;
+  }
+
+  // A state cannot be cut short, so the node must end within the prompt.
+  std::pair<NodeId, int> snapshot_under(NodeId parent, Tokens wanted) const {
+    while (!wanted.empty()) {
+      auto [before, after] = tree_.neighbours(parent, wanted);
+      if (after != kNoNode && std::ranges::equal(tree_.tokens(after), wanted) && complete(after)) {
+        return {after, wanted.size()};
+      }
+      wanted = wanted.first(before == kNoNode ? 0 : common_length(tree_.tokens(before), wanted));
+    }
+    return {kNoNode, 0};
+  }
+
+  const Pages& pages_;
+  const PrefixTree& tree_;
+  const int block_tokens_, groups_;
+  const Sequence& sequence_;
+  const int limit_;
+  const bool copies_;
+  const NodeId root_;
+  bool recurrent_ = false;
+  // For each window group: how many blocks in a row it has, up to each position.
+  std::vector<std::pair<int, std::vector<int>>> runs_;
+  Hit hit_;
+};
+
+}  // namespace
+
+Hit match(const Pages& pages, int block_tokens, const Sequence& sequence, int limit, bool copies) {
+  return Matcher(pages, block_tokens, sequence, std::min(limit, sequence.known()), copies).run();
+}
+
+}  // namespace kvflow

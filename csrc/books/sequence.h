@@ -1,0 +1,77 @@
+// One request's tokens and pages.
+#pragma once
+
+#include <string>
+
+#include "eviction/visit.h"
+#include "index/types.h"
+
+namespace kvflow {
+
+// A request's pages in one group: one per block, or the single state of a recurrent group.
+struct Holding {
+  std::vector<PageId> pages;
+  std::vector<Slot> slots;  // The page table, while the request is on the device.
+  int count = 0;            // Pages that are not null.
+  int stale_end = 0;        // Stale blocks before this one have been let go.
+  int64_t promised = 0;
+  int64_t charged = 0;  // In the ledger: the larger of `promised` and `count`.
+
+  // The latest changes other than appends, so that kernel tables copy only those.
+  static constexpr uint64_t kRemembered = 8;
+  uint64_t changes = 0;
+  std::array<BlockRange, kRemembered> changed{};
+
+  void note_change(int begin, int end) { changed[changes++ % kRemembered] = {begin, end}; }
+};
+
+enum class Residence {
+  kNowhere,  // New, written out to a store, or released: it holds no page.
+  kDevice,
+  kHost,
+};
+
+// What every decode step reads comes first, in two cache lines: a large batch is bound by them.
+struct alignas(64) Sequence {
+  std::vector<Token> tokens;  // The prompt, and every later token whose id is known.
+  std::vector<Ticket> waits;
+  int prompt_length;
+  int max_committed, max_reserved;
+  int committed = 0;
+  int reserved = 0;      // Where the furthest reservation ends.
+  int step = 0;          // The tokens of the latest reservation.
+  int blocks = 0;        // The length of each attention group's table.
+  int published = 0;     // The depth of `tip`.
+  NodeId tip{};          // The last block published, or the root.
+  Ticket fence{};        // Its latest forward pass.
+  bool running = false;  // In prefill or decode, with no transition under way.
+  bool dummy = false;    // A warm-up request: it has positions and no tokens.
+  bool publishing = true;
+  bool filled = true;       // False from a blank admission until its pages are vouched for.
+  bool state_exact = true;  // The recurrent state is that of exactly the committed tokens.
+  bool snapshot_due = false;
+  std::vector<Holding> holdings;
+
+  uint64_t serial;
+  size_t index;  // In the list of open sequences.
+  bool open = true;
+  std::string scope;
+  Residence residence = Residence::kNowhere;
+  bool holds_host = false;        // Each of its pages has it as a holder.
+  std::vector<NodeId> snapshots;  // Those that it made or used.
+  uint64_t failures_seen = 0;
+
+  std::vector<Key> keys;        // The chain of its blocks, as far as a store has needed it.
+  std::vector<Key> page_keys;   // By block, then group: a lookup's keys serve again at release.
+  std::vector<uint8_t> stored;  // By block, then group: whether a store has that page.
+  std::vector<std::pair<int, int>> to_load;  // Group and block of the pages a store must fill.
+  std::array<int, 3> reused{};               // Tokens from the device, the host and the stores.
+  int shared = 0;                        // How far another prompt is known to run with this one.
+  std::array<Visit, kTiers + 1> visits;  // For adaptive eviction: device, host and disk.
+
+  int known() const { return static_cast<int>(tokens.size()); }
+};
+
+using Rows = std::span<Sequence* const>;
+
+}  // namespace kvflow

@@ -1,0 +1,188 @@
+// One engine step: reserve, commit, and publish what is complete.
+#include <string>
+#include <utility>
+
+#include "books/books.h"
+
+namespace kvflow {
+namespace {
+
+[[noreturn]] void refuse(Rows rows, size_t row, const std::string& cause) {
+  throw InvalidArgument(rows.size() > 1 ? "row " + std::to_string(row) + ": " + cause : cause);
+}
+
+}  // namespace
+
+Outcome Books::reserve(Rows rows, std::span<const int> counts) {
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const Sequence& sequence = *rows[row];
+    if (counts[row] > sequence.max_reserved - sequence.committed) {
+      throw PastLimit{row, counts[row]};
+    }
+  }
+  std::vector<int> wanted;
+  Promise more(groups());
+  bool busy = false;
+  auto blocks_missing = [&](const Sequence& sequence, int count) {
+    int end = std::min(sequence.committed + count + extra_tokens, sequence.max_reserved);
+    return end <= sequence.blocks * block_tokens ? 0 : blocks_for(end) - sequence.blocks;
+  };
+  for (size_t row = 0; row < rows.size(); ++row) {
+    Sequence& sequence = *rows[row];
+    if (sequence.snapshot_due) {
+      take_snapshot(sequence);
+      sequence.snapshot_due = false;
+    }
+    busy |= !sequence.waits.empty() && waiting(sequence);
+    int missing = blocks_missing(sequence, counts[row]);
+    if (!missing) continue;
+    for (int group : attention_groups_) {
+      const Holding& holding = sequence.holdings[group];
+      wanted.insert(wanted.end(), missing, group);
+      more[group] += std::max<int64_t>(0, holding.count + missing - holding.charged);
+    }
+  }
+  if (std::ranges::max(more) > 0 && (shortfall = -pages.ledger.slack(more)) > 0)
+    return Outcome::kNoRoom;
+  if (busy) return Outcome::kBusy;
+
+  std::vector<PageId> fresh;
+  for (int group = 0; group < groups(); ++group) pages.ledger.demand[group] += more[group];
+  bool allocated = allocate_all(wanted, fresh);
+  for (int group = 0; group < groups(); ++group) pages.ledger.demand[group] -= more[group];
+  if (!allocated) return Outcome::kBusy;
+
+  auto next = fresh.begin();
+  for (size_t row = 0; row < rows.size(); ++row) {
+    Sequence& sequence = *rows[row];
+    sequence.step = counts[row];
+    sequence.reserved = std::max(sequence.reserved, sequence.committed + counts[row]);
+    int missing = blocks_missing(sequence, counts[row]);
+    if (!missing) continue;
+    sequence.blocks += missing;
+    for (int group : attention_groups_) {
+      Holding& holding = sequence.holdings[group];
+      for (; std::ssize(holding.pages) < sequence.blocks; ++holding.count, ++next) {
+        holding.pages.push_back(*next);
+        holding.slots.push_back(pages[*next].slot[kDevice]);
+      }
+      charge(sequence, group, holding.count);
+    }
+  }
+  if (!fresh.empty()) pages.write_ahead();
+  return Outcome::kDone;
+}
+
+void Books::check_commit(Rows rows, std::span<const int> counts, const Tokens* tokens) const {
+  using std::to_string;
+  size_t offset = 0;
+  for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
+    const Sequence& sequence = *rows[row];
+    int start = sequence.committed, count = counts[row];
+    if (count > sequence.reserved - start) {
+      refuse(rows, row,
+             "cannot commit " + to_string(count) + " tokens with " +
+                 to_string(sequence.reserved - start) + " reserved; reserve them first");
+    }
+    if (count > sequence.max_committed - start) {
+      refuse(rows, row,
+             "cannot commit past the " + to_string(sequence.max_committed) +
+                 " tokens of the prompt and max_new_tokens; ask for more when acquiring");
+    }
+    if (!tokens || !count || sequence.dummy) continue;
+    if (start > sequence.known())
+      refuse(rows, row, "an earlier step still lacks its token ids; supply those first");
+    __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
+    int overlap = std::min(count, sequence.known() - start);
+    if (!overlap) continue;
+    Tokens given = tokens->subspan(offset, overlap),
+           prompt = Tokens(sequence.tokens).subspan(start, overlap);
+    if (std::ranges::equal(given, prompt)) continue;
+    for (int i = 0; i < overlap; ++i) {
+      if (given[i] == pages.tree.marks.original(prompt[i])) continue;
+      refuse(rows, row,
+             "the token for position " + to_string(start + i) +
+                 " is not the prompt's; commit the prompt in order, from reused_tokens on");
+    }
+  }
+}
+
+std::vector<int> Books::commit(Rows rows, std::span<const int> counts, const Tokens* tokens,
+                               Ticket fence, bool publish) {
+  std::vector<int> prompts_done;
+  size_t offset = 0;
+  for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
+    Sequence& sequence = *rows[row];
+    int start = sequence.committed, end = start + counts[row];
+    if (tokens && end > sequence.known() && !sequence.dummy) {
+      Tokens added = tokens->subspan(offset, counts[row]).last(end - sequence.known());
+      if (added.size() == 1)
+        sequence.tokens.push_back(added[0]);
+      else
+        sequence.tokens.insert(sequence.tokens.end(), added.begin(), added.end());
+    }
+    sequence.state_exact = end == sequence.reserved && (end > start || sequence.state_exact);
+    sequence.committed = end;
+    // What was reserved past the prompt and not committed was a rejected draft.
+    sequence.reserved = std::max(end, std::min(sequence.reserved, sequence.prompt_length));
+    sequence.step = sequence.reserved - end;
+    if (fence != kNoTicket) sequence.fence = fence;
+    sequence.filled |= end > start;
+    sequence.publishing &= publish;
+    if (end >= (sequence.published + 1) * block_tokens) publish_blocks(sequence);
+    bool surplus = sequence.reserved + extra_tokens <= (sequence.blocks - 1) * block_tokens;
+    if (surplus || windows_) drop_unneeded(sequence);
+    if (start >= sequence.prompt_length || start == end) continue;
+    if (end >= sequence.prompt_length) prompts_done.push_back(row);
+    if (!recurrent_groups_.empty()) take_snapshot(sequence);
+  }
+  return prompts_done;
+}
+
+void Books::supply(Rows rows, std::span<const int> starts, std::span<const int> counts,
+                   Tokens tokens) {
+  for (size_t row = 0; row < rows.size(); ++row) {
+    if (rows[row]->open && !rows[row]->dummy && counts[row] && starts[row] > rows[row]->known()) {
+      refuse(rows, row, "an earlier step still lacks its token ids; supply those first");
+    }
+  }
+  size_t offset = 0;
+  for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
+    Sequence& sequence = *rows[row];
+    int missing = std::min(counts[row], starts[row] + counts[row] - sequence.known());
+    if (!sequence.open || sequence.dummy || missing <= 0) continue;
+    Tokens added = tokens.subspan(offset, counts[row]).last(missing);
+    sequence.tokens.insert(sequence.tokens.end(), added.begin(), added.end());
+    // Publishing may swap pages, which must not happen under tables that a step has been given.
+    if (sequence.running && sequence.reserved == sequence.committed) publish_blocks(sequence);
+  }
+}
+
+void Books::drop_unneeded(Sequence& sequence) {
+  sequence.blocks = std::min(sequence.blocks, blocks_for(sequence.reserved + extra_tokens));
+  const size_t blocks = sequence.blocks;
+  for (int group : attention_groups_) {
+    Holding& holding = sequence.holdings[group];
+    int before = holding.count;
+    if (holding.pages.size() > blocks) holding.note_change(blocks, holding.pages.size());
+    for (; holding.pages.size() > blocks; --holding.count) {
+      pages.unpin(holding.pages.back(), sequence.fence);
+      holding.pages.pop_back();
+      holding.slots.pop_back();
+    }
+    BlockRange stale = pages.groups[group].stale(sequence.committed, block_tokens);
+    stale.begin = std::max(stale.begin, holding.stale_end);
+    if (stale.begin < stale.end) {
+      if (pages.adaptive) pages.adaptive->window_passed(sequence, group, stale);
+      for (int block = stale.begin; block < stale.end; ++block, --holding.count) {
+        pages.unpin(std::exchange(holding.pages[block], kNoPage), sequence.fence);
+        holding.slots[block] = 0;
+      }
+      holding.stale_end = stale.end;
+      holding.note_change(stale.begin, stale.end);
+    }
+    if (holding.count != before) charge(sequence, group, holding.count);
+  }
+}
+
+}  // namespace kvflow

@@ -1,0 +1,74 @@
+// Keeps prompts with equal placeholder tokens and different media apart.
+#pragma once
+
+#include <map>
+
+#include "index/sha256.h"
+#include "index/table.h"
+
+namespace kvflow {
+
+// A media item's first token is replaced by a negative mark. Everything after it then lies on a
+// branch of its own, and the rest of the books compares plain tokens.
+class MediaMarks {
+ public:
+  // Returns a mark with one reference.
+  Token intern(Token original, const Key& digest) {
+    auto [found, added] = ids_.try_emplace(chain(digest, &original, sizeof original));
+    if (added) {
+      found->second = source_.take();
+      marks_.cover(found->second);
+      marks_[found->second] = {found->first, original, 0};
+    }
+    ++marks_[found->second].references;
+    return -static_cast<Token>(found->second);
+  }
+
+  void retain(Tokens tokens) {
+    if (ids_.empty()) return;
+    for (Token token : tokens) {
+      if (token < 0) ++marks_[-token].references;
+    }
+  }
+
+  void release(Tokens tokens) {
+    if (ids_.empty()) return;
+    for (Token token : tokens) {
+      if (token >= 0 || --marks_[-token].references) continue;
+      ids_.erase(marks_[-token].digest);
+      source_.give_back(-token);
+    }
+  }
+
+  Token original(Token token) const { return token < 0 ? marks_[-token].original : token; }
+
+  // One link of the key chain. Marks differ between processes, so their digests stand in for them.
+  Key extend(const Key& parent, Tokens tokens) const {
+    if (ids_.empty() || std::ranges::none_of(tokens, [](Token token) { return token < 0; })) {
+      return chain(parent, tokens.data(), tokens.size_bytes());
+    }
+    std::vector<Token> spelled;
+    for (Token token : tokens) {
+      spelled.push_back(std::max(token, -1));
+      if (token >= 0) continue;
+      spelled.resize(spelled.size() + sizeof(Key) / sizeof(Token));
+      std::memcpy(spelled.data() + spelled.size() - sizeof(Key) / sizeof(Token),
+                  &marks_[-token].digest, sizeof(Key));
+    }
+    return chain(parent, spelled.data(), spelled.size() * sizeof(Token));
+  }
+
+  size_t size() const { return ids_.size(); }
+
+ private:
+  struct Mark {
+    Key digest;
+    Token original;
+    uint32_t references;
+  };
+  std::map<Key, uint32_t> ids_;
+  IdSource<uint32_t> source_;
+  Table<uint32_t, Mark> marks_;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,126 @@
+#include "tables/tables.h"
+
+#include <utility>
+
+namespace kvflow {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+constexpr int64_t kMergedGap = 1024;  // Sending this many unchanged bytes costs less than a range.
+
+int64_t item_bytes(KernelTables::Field field) { return field <= KernelTables::kPositions ? 8 : 4; }
+
+}  // namespace
+
+KernelTables::KernelTables(int group, bool recurrent, int block_tokens, bool packed, Size limit)
+    : group_(group),
+      recurrent_(recurrent),
+      block_tokens_(block_tokens),
+      packed_(packed),
+      limit_(limit),
+      seen_(limit.rows) {
+  const int64_t items[] = {limit.tokens,   limit.tokens, limit.rows + 1,           limit.rows,
+                           limit.rows + 1, limit.rows,   limit.rows * limit.blocks};
+  offsets_[0] = 0;
+  for (int field = 0; field < kEnd; ++field) {
+    offsets_[field + 1] =
+        offsets_[field] +
+        ceil_div(items[field] * item_bytes(Field(field)), kAlignment) * kAlignment;
+  }
+}
+
+KernelTables::Size KernelTables::measure(Rows rows, int group) {
+  Size size{std::ssize(rows), 0, 0};
+  for (const Sequence* sequence : rows) {
+    size.tokens += sequence->step;
+    size.blocks = std::max<int64_t>(size.blocks, sequence->holdings.at(group).slots.size());
+  }
+  return size;
+}
+
+void KernelTables::note(Field field, int64_t begin, int64_t end) {
+  if (begin >= end) return;
+  int64_t from = offsets_[field] + begin * item_bytes(field),
+          to = offsets_[field] + end * item_bytes(field);
+  if (!changed_.empty()) {
+    auto& [start, size] = changed_.back();
+    if (start <= from && from <= start + size + kMergedGap) {
+      size = std::max(size, to - start);
+      return;
+    }
+  }
+  changed_.push_back({from, to - from});
+}
+
+void KernelTables::update_pages(const Sequence* sequence, Seen& seen, int64_t start, int size,
+                                int32_t* pages) {
+  Seen now{0, 0, start, size};
+  if (sequence) {
+    const Holding& holding = sequence->holdings[group_];
+    now.serial = sequence->serial, now.changes = holding.changes;
+    auto copy = [&](int begin, int end) {
+      end = std::min(end, size);
+      if (begin >= end) return;
+      std::copy(&holding.slots[begin], holding.slots.data() + end, pages + start + begin);
+      note(kPages, start + begin, start + end);
+    };
+    if (seen.serial == now.serial && seen.start == start &&
+        now.changes - seen.changes <= Holding::kRemembered) {
+      for (uint64_t change = seen.changes; change < now.changes; ++change) {
+        auto [begin, end] = holding.changed[change % Holding::kRemembered];
+        copy(begin, std::min(end, seen.size));
+      }
+      copy(seen.size, size);
+    } else {
+      copy(0, size);
+    }
+  }
+  if (!packed_ && seen.size > size) {
+    std::fill(pages + start + size, pages + start + seen.size, 0);
+    note(kPages, start + size, start + seen.size);
+  }
+  seen = now;
+}
+
+std::vector<std::array<int64_t, 2>> KernelTables::update(Rows rows, uint8_t* buffer) {
+  Size size = measure(rows, group_);
+  if (size.rows > limit_.rows || size.tokens > limit_.tokens || size.blocks > limit_.blocks) {
+    throw InvalidArgument("the batch has outgrown its tables");
+  }
+  auto wide = [&](Field field) { return reinterpret_cast<int64_t*>(buffer + offsets_[field]); };
+  auto narrow = [&](Field field) { return reinterpret_cast<int32_t*>(buffer + offsets_[field]); };
+  int64_t *slots = wide(kWriteSlots), *positions = wide(kPositions);
+  int64_t previous_tokens = std::exchange(tokens_written_, size.tokens);
+  int64_t touched = std::max(previous_tokens, size.tokens);
+  note(kWriteSlots, 0, touched);
+  note(kPositions, 0, touched);
+  note(kQueryStarts, 0, (offsets_[kPages] - offsets_[kQueryStarts]) / 4);
+  int token = 0, entries = 0;
+  for (int64_t row = 0; row < limit_.rows; ++row) {
+    const Sequence* sequence = row < size.rows ? rows[row] : nullptr;
+    int length = 0, blocks = 0, table_size = 0;
+    if (sequence) {
+      const std::vector<Slot>& table = sequence->holdings[group_].slots;
+      length = sequence->committed + sequence->step;
+      blocks = recurrent_ ? 1 : ceil_div(length, block_tokens_);
+      table_size = packed_ ? blocks : table.size();
+      for (int position = sequence->committed; position < length; ++position, ++token) {
+        positions[token] = position;
+        slots[token] = recurrent_ ? table[0]
+                                  : int64_t{table[position / block_tokens_]} * block_tokens_ +
+                                        position % block_tokens_;
+      }
+    }
+    update_pages(sequence, seen_[row], packed_ ? entries : row * limit_.blocks, table_size,
+                 narrow(kPages));
+    narrow(kLengths)[row] = length;
+    narrow(kLastPageLengths)[row] = length ? (length - 1) % block_tokens_ + 1 : 0;
+    narrow(kQueryStarts)[row + 1] = token;
+    narrow(kIndptr)[row + 1] = entries += blocks;
+  }
+  std::fill(slots + token, slots + touched, 0);
+  std::fill(positions + token, positions + touched, 0);
+  return std::exchange(changed_, {});
+}
+
+}  // namespace kvflow
