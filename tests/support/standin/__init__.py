@@ -13,7 +13,7 @@ import numpy as np
 from kvflow.devices.device import Route
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+ROOT = HERE.parents[2]
 CUDA_INCLUDE = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
 
 INVALID_VALUE = 1

@@ -1,4 +1,4 @@
-"""Looks for stalls, starved requests and leaks. `python tests/scheduler_search.py --help`."""
+"""Looks for stalls, starved requests and leaks. Run it with --help."""
 
 import argparse
 import asyncio

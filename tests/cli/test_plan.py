@@ -6,7 +6,7 @@ import pytest
 import kvflow
 from kvflow.cli.main import main
 
-CONFIGS = Path(__file__).parents[2] / "shared" / "data" / "configs"
+CONFIGS = Path(__file__).parents[3] / "shared" / "data" / "configs"
 HYBRID = {
     "model_type": "gemma3_text",
     "num_hidden_layers": 7,

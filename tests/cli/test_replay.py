@@ -10,7 +10,7 @@ from kvflow.cli.replay import workload as replay_workload
 from kvflow.cli.replay.run import CostModel, Observer, Options, replay
 from kvflow.cli.replay.traces import read_trace
 
-DATA = Path(__file__).parents[2] / "shared/data"
+DATA = Path(__file__).parents[3] / "shared/data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="needs the public traces")
 
 

@@ -23,7 +23,7 @@ def svg_texts(svg):
 
 
 def test_the_readme_shows_the_current_graph(capsys):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
     assert f"```mermaid\n{drawn(capsys)}```" in readme, "paste `kvflow graph` into README.md"
 
 
@@ -72,5 +72,5 @@ async def test_a_live_graph_counts_requests_and_traffic():
 
 
 def test_the_docs_show_the_current_graph(capsys):
-    image = Path(__file__).parents[1] / "docs" / "images" / "states.svg"
+    image = Path(__file__).parents[2] / "docs" / "images" / "states.svg"
     assert image.read_text() == drawn(capsys, "--format", "svg"), "run `kvflow graph --format svg`"

@@ -11,7 +11,7 @@ from serving import POLICIES, config, expected, prompt, serving
 import kvflow
 from kvflow.testing import ControlledDevice, FakeEngine, checked_manager
 
-QWEN = Path(__file__).parents[2] / "shared/data/configs/Qwen3.5-9B.json"
+QWEN = Path(__file__).parents[3] / "shared/data/configs/Qwen3.5-9B.json"
 
 
 async def nothing_to_fill(cache):

@@ -206,7 +206,9 @@ async def test_the_reader_survives_a_fuzzer(tmp_path):
 
 def test_kill_9_loses_no_complete_page_and_serves_no_wrong_byte(tmp_path):
     rounds = os.environ.get("KVFLOW_KILL_ROUNDS", "30")
-    search_path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(
+        filter(None, [str(HERE.parent / "support"), os.environ.get("PYTHONPATH")])
+    )
     result = subprocess.run(
         [sys.executable, HERE / "killed_writer.py", tmp_path, rounds],
         env=os.environ | {"PYTHONPATH": search_path},

@@ -10,7 +10,7 @@ from kvflow.errors import ConfigError
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, hf_state_parts
 from kvflow.model.hf.fields import MAX_CONFIG_CHARACTERS
 
-CONFIGS = Path(__file__).parents[2] / "shared/data/configs"
+CONFIGS = Path(__file__).parents[3] / "shared/data/configs"
 SMALL = {
     "model_type": "mistral",
     "num_hidden_layers": 2,

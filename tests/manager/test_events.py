@@ -259,7 +259,7 @@ async def test_vllm_decodes_the_messages(new_router):
     """Set VLLM_PYTHON to use a vLLM in another environment."""
     command = [
         os.environ.get("VLLM_PYTHON", sys.executable),
-        Path(__file__).with_name("vllm_router.py"),
+        Path(__file__).parents[1] / "support" / "vllm_router.py",
     ]
     router, held = await published_replay(new_router)
     batches = json.dumps([batch.hex() for _, _, batch in router.messages])

@@ -10,7 +10,7 @@ from kvflow.cli.replay.trace_rows import MAX_LINE_CHARACTERS
 from kvflow.cli.replay.traces import read_trace
 from kvflow.errors import ConfigError
 
-TRACES = Path(__file__).parents[2] / "shared/data/traces"
+TRACES = Path(__file__).parents[3] / "shared/data/traces"
 ROWS = [
     {"timestamp": 500, "input_length": 1100, "output_length": 7, "hash_ids": [0, 1, 2]},
     {"timestamp": 2000, "input_length": 600, "output_length": 0, "hash_ids": [0, 3]},

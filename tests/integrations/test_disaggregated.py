@@ -10,7 +10,7 @@ import kvflow
 from kvflow.errors import PageLostError
 from kvflow.testing import FakeEngine, checked_manager
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "disaggregated.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "disaggregated.py"
 
 
 @pytest.fixture
