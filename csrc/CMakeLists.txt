@@ -15,7 +15,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 # The books call one another once per page, across files.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT can_inline_across_files LANGUAGES CXX)
-if(can_inline_across_files AND NOT KVFLOW_SANITIZE)
+if(can_inline_across_files AND CMAKE_BUILD_TYPE STREQUAL Release AND NOT KVFLOW_SANITIZE)
   set_property(TARGET _native PROPERTY INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
