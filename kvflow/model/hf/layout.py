@@ -5,13 +5,11 @@ from __future__ import annotations
 import attrs
 
 from kvflow.errors import ConfigError
+from kvflow.model.counts import MAX_LAYERS, MAX_TOKENS
 from kvflow.model.hf.families import FAMILIES, FULL, RECURRENT, SLIDING, WRAPPERS, Family
 from kvflow.model.hf.fields import Fields, Source, load
 from kvflow.model.hf.states import State
 from kvflow.textfile import quoted
-
-MAX_LAYERS = 4096
-MAX_TOKENS = 2**30
 
 _BY_HAND = "describe its layers with ModelSpec(name, layers)"
 _ACTIVATION_DTYPES = ("float32", "float16", "bfloat16")
