@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import io
 import json
 import os
 import stat
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,17 +14,6 @@ from typing import Any
 import attrs
 
 from kvflow.errors import ConfigError
-
-_GZIP = b"\x1f\x8b"
-_OTHER_CONTAINERS = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\xfd7zXZ": "an xz archive",
-    b"BZh9": "a bzip2 archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"PAR1": "a Parquet file",
-    b"GGUF": "a GGUF file",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
 
 
 @attrs.frozen
@@ -46,25 +33,40 @@ class TextFile:
         return ConfigError(f"{self.name}, line {line}: {cause}")
 
 
+class _Content(io.RawIOBase):
+    """A file's bytes, decompressed. Each codec has errors of its own; these become one."""
+
+    def __init__(self, name: str, stored: io.BufferedReader) -> None:
+        from xopen import xopen  # Its codecs would slow every `import kvflow`.
+
+        self._name = name
+        self._data: Any = xopen(stored, "rb", threads=0)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._data.readinto1(buffer))
+        except Exception as error:
+            cause = f"{self._name} is damaged, or a cut-off gzip, bzip2, xz or zstd file ({error})"
+            raise ConfigError(cause) from error
+
+
 @contextlib.contextmanager
 def open_text(path: str | os.PathLike[str]) -> Iterator[TextFile]:
-    """Open UTF-8, UTF-16 or UTF-32 text, plain or gzipped. Failed reads raise ConfigError."""
+    """Open UTF-8, UTF-16 or UTF-32 text, plain or compressed. Failed reads raise ConfigError."""
     name = os.fspath(path)
     try:
-        with Path(name).open("rb") as stored:
+        # A descriptor has no name, so its content alone says how it is compressed.
+        with Path(name).open("rb", 0) as raw, open(raw.fileno(), "rb", closefd=False) as stored:
             status = os.fstat(stored.fileno())
-            data: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
-            start = data.peek(32)
-            for magic, kind in _OTHER_CONTAINERS.items():
-                if start.startswith(magic):
-                    raise ConfigError(f"{name} is {kind}; give a text file, plain or gzipped")
+            data = io.BufferedReader(_Content(name, stored))
+            encoding = json.detect_encoding(data.peek(4))
             # Bytes of a legacy code page stay visible, and harm only the field that holds them.
-            encoding = json.detect_encoding(start[:4])
             with io.TextIOWrapper(data, encoding, errors="backslashreplace") as text:
                 size = status.st_size if stat.S_ISREG(status.st_mode) else None
                 yield TextFile(name, text, stored, size)
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise ConfigError(f"{name} is a damaged or cut-off gzip file ({error})") from error
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror or error}") from error
 

@@ -144,7 +144,7 @@ def second(**change):
         (LINES[5:], "line 1: not valid JSON"),
         (json.dumps(ROWS)[:-1], "cut off"),
         (gzip.compress(LINES.encode())[:-9], "gzip"),
-        (b"PK\x03\x04", "spreadsheet"),
+        (b"PK\x03\x04", "not a trace"),
         (second(input_length=None), "line 2: input_length .* is missing"),
         (second(input_length=10**12), "line 2: input_length must be"),
         (second(output_length=-1), "line 2: output_length must be"),

@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 import subprocess
 import sys
 from pathlib import Path
@@ -60,11 +61,12 @@ def test_published_configs(name, full, windowed, state, max_length):
         TEXT.encode("utf-16-be"),
         TEXT.replace("\n", "\r\n").encode(),
         gzip.compress(TEXT.encode("utf-16")),
+        lzma.compress(TEXT.encode("utf-32-le")),
         json.dumps({key.upper(): value for key, value in reversed(SMALL.items())}).encode(),
         json.dumps({k: v if isinstance(v, list) else str(v) for k, v in SMALL.items()}).encode(),
         TEXT.replace("256", "256.0").replace("torch_dtype", "dtype").encode(),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_reads_alike_however_it_was_saved(saved, tmp_path):
     (tmp_path / "config.json").write_bytes(saved)
@@ -153,7 +155,7 @@ def test_what_is_not_understood_is_refused_by_name(change, cause, tmp_path):
         (b"[" * 100_000, "nested"),
         (gzip.compress(TEXT.encode())[:-20], "cut-off gzip"),
         (gzip.compress(b" " * (MAX_CONFIG_CHARACTERS + 1), 1), "more than"),
-        (b"GGUF\x03", "GGUF file"),
+        (b"GGUF\x03", "not valid JSON"),
     ],
     ids=range(7),
 )

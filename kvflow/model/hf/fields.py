@@ -214,7 +214,8 @@ def load(source: Source) -> Fields:
         values = _plain(json.loads(text, object_pairs_hook=_unique) if values is None else values)
     except json.JSONDecodeError as error:
         raise ConfigError(
-            f"{origin}, line {error.lineno}: not valid JSON at column {error.colno}: {error.msg}"
+            f"{origin}, line {error.lineno}: not valid JSON at column {error.colno}: {error.msg}; "
+            "give the model's config.json"
         ) from None
     except RecursionError:
         raise ConfigError(f"{origin}: nested more than {_MAX_DEPTH} levels deep") from None
