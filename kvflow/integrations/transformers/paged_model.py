@@ -24,7 +24,7 @@ from kvflow.integrations.transformers.forward_pass import (
     group_of,
 )
 from kvflow.integrations.transformers.pages import PageAccess, Pools, StepAbandonedError
-from kvflow.integrations.transformers.support import model_spec
+from kvflow.integrations.transformers.support import model_spec, unsupported
 from kvflow.lifecycle import State
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, Recurrent, hf_state_parts
@@ -169,6 +169,8 @@ def _check_match(model: PreTrainedModel, manager: KVCacheManager) -> None:
             f"the manager takes {manager.max_sequence_length:,} tokens, but this model can be "
             f"served only up to {spec.max_length:,}; {remedy}"
         )
+    if manager.config.draft_tokens and any(isinstance(one, Recurrent) for one in spec.layers):
+        raise unsupported(model, "has recurrent layers, whose state would keep rejected drafts")
     devices = {str(weight.device) for weight in model.parameters()}
     if manager.device == "meta" or devices != {manager.device}:
         raise ConfigError(
