@@ -163,7 +163,7 @@ Outcome Books::admit_hit(Sequence& sequence, const Promise& promise, const Hit& 
       if (!recurrent) in_tree = std::min(in_tree, block);
       return needs.push_back({Need::kBlank, group, block, kNoPage});
     }
-    bool copied = recurrent || block == whole;
+    bool copied = (recurrent || block == whole) && !sequence.read_only;
     const Page& page = pages[id];
     if (copied && steal && page.on_device() && !page.users && !page.holders) {
       stolen.push_back(id);
@@ -283,8 +283,10 @@ void Books::salvage(Sequence& sequence, std::span<const bool> loaded) {
   sequence.filled = false;
 }
 
-Ticket Books::lend(const Sequence& sequence) {
+Ticket Books::hold_pages(Sequence& sequence, bool awaited) {
   Ticket ticket = pages.open_fence();
+  if (awaited) await_fence(sequence, ticket);
+  if (sequence.residence != Residence::kDevice) return ticket;
   for_pages(sequence, [&](PageId id) {
     pages.pin(id);
     pages.unpin(id, ticket);

@@ -107,8 +107,9 @@ void Books::audit() const {
         demand[group] -= users[index]++ && kind.full();
         check(holding.slots[block] == pages[id].slot[kDevice], "a page table is out of date");
         bool writable = kind.recurrent || block >= sequence->committed / block_tokens;
-        check(!writable || (pages[id].node == kNoNode && pages[id].users == 1),
-              "a page that will be written is shared");
+        check(
+            !writable || sequence->read_only || (pages[id].node == kNoNode && pages[id].users == 1),
+            "a page that will be written is shared");
       }
       check(kind.recurrent || std::ssize(holding.pages) == sequence->blocks,
             "a table's length is miscounted");

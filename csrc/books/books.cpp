@@ -78,6 +78,12 @@ bool Books::waiting(Sequence& sequence) {
   return !sequence.waits.empty();
 }
 
+void Books::await_fence(Sequence& sequence, Ticket ticket) {
+  if (pages.running(ticket)) sequence.waits.push_back(ticket);
+}
+
+bool Books::busy(Sequence& sequence) { return waiting(sequence) || pages.running(sequence.fence); }
+
 bool Books::damaged(Sequence& sequence) {
   if (sequence.failures_seen == pages.failures) return false;
   bool lost = false;

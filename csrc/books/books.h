@@ -40,6 +40,9 @@ class Books {
   // Changes the promise, if it shrinks or fits.
   Outcome promise(Sequence& sequence, const Promise& promise);
   bool waiting(Sequence& sequence);
+  void await_fence(Sequence& sequence, Ticket ticket);
+  // Whether it is waiting, or its last forward pass still runs.
+  bool busy(Sequence& sequence);
   bool damaged(Sequence& sequence);
   int probe(const Sequence& sequence, int limit) const;
   // Returns the tokens cached. With `raise_only`, higher priorities stay.
@@ -57,8 +60,8 @@ class Books {
   void arrive(Sequence& sequence, bool filled);
   // Some of its loads from a store failed: it forgets those, and publishes the blocks before them.
   void salvage(Sequence& sequence, std::span<const bool> loaded);
-  // Holds its pages on the device for a reader, until the ticket is finished.
-  Ticket lend(const Sequence& sequence);
+  // Holds its pages on the device until the ticket is finished. If `awaited`, it waits for that.
+  Ticket hold_pages(Sequence& sequence, bool awaited);
   bool start_spill(Sequence& sequence);
   // Done: it now lives on the host. No room: a write failed, and it stays on the device.
   Outcome finish_spill(Sequence& sequence);

@@ -15,7 +15,7 @@ NodeId Books::find_or_add(NodeId parent, Tokens tokens) {
   if (before != kNoNode && recurrent_groups_.empty() &&
       common_length(tree.tokens(before), tokens) == tree[before].length) {
     tree[node].priority = tree[before].priority;
-    pages.remove_leaf(before);
+    pages.remove_leaf(before, Removal::kObsolete);
   }
   return node;
 }
@@ -64,6 +64,10 @@ void Books::publish_tail(Sequence& sequence) {
   if (!tail.empty()) {
     for (int group : attention_groups_) {
       if (sequence.holdings[group].pages[block] == kNoPage) return;
+    }
+    for (const Holding& holding : sequence.holdings) {
+      NodeId shared = sequence.read_only ? pages[holding.pages.back()].node : kNoNode;
+      if (shared != kNoNode) return set_tip(sequence, shared);
     }
     NodeId longer = pages.tree.neighbours(node, tail)[1];
     bool covered = recurrent_groups_.empty() && longer != kNoNode &&

@@ -47,6 +47,7 @@ struct alignas(64) Sequence {
   bool running = false;  // In prefill or decode, with no transition under way.
   bool dummy = false;    // A warm-up request: it has positions and no tokens.
   bool publishing = true;
+  bool read_only = false;   // It never reserves, so it shares even a last block or a state.
   bool filled = true;       // False from a blank admission until its pages are vouched for.
   bool state_exact = true;  // The recurrent state is that of exactly the committed tokens.
   bool snapshot_due = false;

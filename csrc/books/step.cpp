@@ -16,6 +16,7 @@ namespace {
 Outcome Books::reserve(Rows rows, std::span<const int> counts) {
   for (size_t row = 0; row < rows.size(); ++row) {
     const Sequence& sequence = *rows[row];
+    if (sequence.read_only) refuse(rows, row, "a prefetch cannot reserve");
     if (counts[row] > sequence.max_reserved - sequence.committed) {
       throw PastLimit{row, counts[row]};
     }

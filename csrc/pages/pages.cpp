@@ -218,7 +218,7 @@ void Pages::refile(PageId id) {
 
 void Pages::publish(PageId id, NodeId node, Ticket written_by) {
   Page& page = pages_[id];
-  if (PageId old = tree.page(node, page.group); old != kNoPage) detach(old);
+  if (PageId old = tree.page(node, page.group); old != kNoPage) detach(old, Removal::kObsolete);
   tree.page(node, page.group) = id;
   page.node = node;
   page.pending = written_by;
@@ -227,8 +227,14 @@ void Pages::publish(PageId id, NodeId node, Ticket written_by) {
   if (announcing_) refile(id);
 }
 
-void Pages::detach(PageId id) {
+void Pages::detach(PageId id, Removal why) {
   Page& page = pages_[id];
+  skipped_writes += page.unstored && why != Removal::kObsolete;
+  if (why == Removal::kEvicted && !page.users && !page.holders) {
+    for (Tier tier : {kDevice, kHost}) {
+      if (page.slot[tier] != kNoSlot) count_eviction(page, tier);
+    }
+  }
   if (page.announced) announce(id, 0);
   NodeId node = std::exchange(page.node, kNoNode);
   tree.page(node, page.group) = kNoPage;
@@ -236,38 +242,38 @@ void Pages::detach(PageId id) {
   refile(id);
 }
 
-void Pages::remove_leaf(NodeId node) {
+void Pages::remove_leaf(NodeId node, Removal why) {
   for (size_t group = 0; group < groups.size(); ++group) {
-    if (PageId id = tree.page(node, group); id != kNoPage) detach(id);
+    if (PageId id = tree.page(node, group); id != kNoPage) detach(id, why);
   }
   tree.remove(node);
 }
 
-void Pages::trim(NodeId node) {
+void Pages::trim(NodeId node, Removal why) {
   while (node != kNoNode && !tree[node].children && !tree[node].sequences) {
     bool complete = true;
     for (size_t group = 0; group < groups.size(); ++group)
       complete &= tree.page(node, group) != kNoPage;
     if (complete) return;
     NodeId parent = tree[node].parent;
-    remove_leaf(node);
+    remove_leaf(node, why);
     node = parent;
   }
 }
 
-void Pages::withdraw(PageId id) {
+void Pages::withdraw(PageId id, Removal why) {
   NodeId node = pages_[id].node;
   if (node == kNoNode) return;
   // Every hit below needs this page, unless a store can fill the hole.
   bool cuts_off = groups[pages_[id].group].full() && !stores_ && tree[node].children;
-  detach(id);
+  detach(id, why);
   if (cuts_off) {
     std::vector<NodeId> below = tree.subtree(node);
     for (size_t i = below.size() - 1; i > 0; --i) {
-      if (!tree[below[i]].children && !tree[below[i]].sequences) remove_leaf(below[i]);
+      if (!tree[below[i]].children && !tree[below[i]].sequences) remove_leaf(below[i], why);
     }
   }
-  trim(node);
+  trim(node, why);
 }
 
 void Pages::clear() {
@@ -275,7 +281,7 @@ void Pages::clear() {
   stop_events();  // Subscribers hear of it as one event.
   for (NodeId root : tree.roots()) {
     std::vector<NodeId> nodes = tree.subtree(root);
-    for (NodeId node : nodes | std::views::reverse) remove_leaf(node);
+    for (NodeId node : nodes | std::views::reverse) remove_leaf(node, Removal::kObsolete);
   }
   unstored_.clear();
   announcing_ = announcing;

@@ -46,6 +46,13 @@ struct BlockEvent {
   std::string scope;
 };
 
+// Why a page leaves the tree.
+enum class Removal {
+  kEvicted,   // For its room, or with a page that went for its room.
+  kUnusable,  // No hit could use it.
+  kObsolete,  // Cleared, or replaced by a page that serves the same hits.
+};
+
 struct Counters {
   int64_t evictions = 0;
   double eviction_age = 0;
@@ -81,10 +88,10 @@ class Pages {
   bool may_pin(PageId id) const;
   // Replaces the node's page, if it has one.
   void publish(PageId id, NodeId node, Ticket written_by);
-  void withdraw(PageId id);
-  void remove_leaf(NodeId node);
+  void withdraw(PageId id, Removal why = Removal::kUnusable);
+  void remove_leaf(NodeId node, Removal why);
   // Removes `node` and its ancestors for as long as they are leaves that no hit could end in.
-  void trim(NodeId node);
+  void trim(NodeId node, Removal why = Removal::kUnusable);
   void clear();
   void start_events();
   void stop_events();
@@ -139,6 +146,7 @@ class Pages {
   float now = 0;
   uint32_t tick = 0;
   uint64_t failures = 0;
+  int64_t skipped_writes = 0;
   std::vector<BlockEvent> events;
   std::vector<Counters> counters[kTiers];
 
@@ -157,7 +165,8 @@ class Pages {
   void change_place(PageId id, Tier tier, Place place);
   void count_use(const Page& page, int change);
   void free_slot(PageId id, Tier tier);
-  void detach(PageId id);
+  void detach(PageId id, Removal why);
+  void count_eviction(const Page& page, Tier tier);
   void announce(PageId id, uint8_t tiers);
   BlockEvent describe(PageId id, Tier tier, bool stored) const;
   void queue_for_stores(PageId id);

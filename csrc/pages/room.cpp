@@ -21,16 +21,20 @@ void Pages::demote(PageId id) {
   refile(id);
 }
 
-void Pages::evict(PageId id, Tier tier) {
-  Page& page = pages_[id];
+void Pages::count_eviction(const Page& page, Tier tier) {
   Counters& counted = counters[tier][page.group];
   ++counted.evictions;
   counted.eviction_age += now - page.used_at;
+}
+
+void Pages::evict(PageId id, Tier tier) {
+  Page& page = pages_[id];
+  count_eviction(page, tier);
   free_slot(id, tier);
   if (page.on_device() || page.slot[kHost] != kNoSlot)
     refile(id);
   else
-    withdraw(id);
+    withdraw(id, Removal::kEvicted);
 }
 
 void Pages::drop_device_copy(PageId id) {

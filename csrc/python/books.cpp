@@ -144,6 +144,8 @@ void bind_values(nb::module_& module) {
       .def_ro("reused", &Sequence::reused)
       .def_ro("filled", &Sequence::filled)
       .def_rw("running", &Sequence::running)
+      .def_rw("publishing", &Sequence::publishing)
+      .def_rw("read_only", &Sequence::read_only)
       .def_prop_ro("known", &Sequence::known)
       .def_prop_ro("on_device",
                    [](const Sequence& self) { return self.residence == Residence::kDevice; })
@@ -261,9 +263,16 @@ void bind_requests(nb::class_<Books>& books) {
              self.salvage(sequence, {loaded.data(), loaded.size()});
            })
       .def("lend",
-           [](Books& self, const Sequence& sequence) {
-             return static_cast<uint32_t>(self.lend(sequence));
+           [](Books& self, Sequence& sequence) {
+             return static_cast<uint32_t>(self.hold_pages(sequence, false));
            })
+      .def("hold_pages",
+           [](Books& self, Sequence& sequence, bool awaited) {
+             return static_cast<uint32_t>(self.hold_pages(sequence, awaited));
+           })
+      .def("await_fence", [](Books& self, Sequence& sequence,
+                             uint32_t ticket) { self.await_fence(sequence, Ticket{ticket}); })
+      .def("busy", &Books::busy)
       .def("start_spill", &Books::start_spill)
       .def("finish_spill", &Books::finish_spill)
       .def("cancel_spill", &Books::cancel_spill)
@@ -330,6 +339,7 @@ void bind_transfers(nb::class_<Books>& books) {
                             !self.pages.events.empty();
                    })
       .def_prop_ro("has_unstored", [](const Books& self) { return self.pages.has_unstored(); })
+      .def_prop_ro("skipped_writes", [](const Books& self) { return self.pages.skipped_writes; })
       .def_prop_ro("quiet", [](const Books& self) { return self.pages.quiet(); })
       .def("open_fence", [](Books& self) { return static_cast<uint32_t>(self.pages.open_fence()); })
       .def("running",
