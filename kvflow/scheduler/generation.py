@@ -24,6 +24,8 @@ class Generation(ObjectReceiveStream[int]):
     def __init__(self, roster: Roster, job: Job, payload: Any) -> None:
         self._roster, self._job = roster, job
         self._read = 0
+        # For the test harness: whether a client began to read, and then closed it or saw its end.
+        self._asked = self._attended = False
         self.payload = payload
         """Whatever was given to `submit`, such as sampling settings."""
 
@@ -69,8 +71,9 @@ class Generation(ObjectReceiveStream[int]):
 
     async def receive(self) -> int:
         """The next token."""
-        job = self._job
+        job, self._asked = self._job, True
         while self._read == len(job.output):
+            self._attended = job.finish_reason is not None
             if job.error is not None:
                 raise type(job.error)(*job.error.args) from job.error.__cause__
             if job.finish_reason is not None:
@@ -83,6 +86,7 @@ class Generation(ObjectReceiveStream[int]):
 
     def cancel(self) -> None:
         """End it at once. Its pages go back when no running step has them."""
+        self._attended = True
         self._roster.finish(self._job, "cancelled")
 
     async def aclose(self) -> None:

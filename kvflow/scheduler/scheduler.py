@@ -76,6 +76,7 @@ class Scheduler:
         self._max_waiting = whole_number("max_waiting", waiting, 1)
         self._ageing_steps = whole_number("ageing_steps", ageing_steps, 1)
         self._manager = manager
+        self._harness = getattr(manager, "_submissions", None)  # A checked manager has them.
         self._roster = Roster(manager, limits, on_status)
         batch = manager.batch(max_rows=rows, max_tokens=tokens) if fixed_tables else manager.batch()
         self._stepper = Stepper(self._roster, batch)
@@ -102,6 +103,8 @@ class Scheduler:
 
     def close(self) -> None:
         """End every request with an error, refuse new ones and end the engine's loop."""
+        if self._harness is not None:
+            self._harness.closing()
         self._stepper.close(InvalidStateError(_CLOSED))
 
     def submit(
@@ -161,6 +164,8 @@ class Scheduler:
             job.has_run, job.reused_tokens = True, 0
         generation = job.generation = Generation(roster, job, payload)
         counters.submitted += 1
+        if self._harness is not None:
+            self._harness.add(generation)
         roster.enqueue(job)
         return generation
 

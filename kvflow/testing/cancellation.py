@@ -18,6 +18,7 @@ from kvflow.config import Config
 from kvflow.errors import InvalidArgumentError, KVFlowError
 from kvflow.testing.checked import CheckedManager, checked_manager
 from kvflow.testing.device import ControlledDevice, Operation, checked_kinds
+from kvflow.testing.generations import Submission, by_handler
 from kvflow.testing.virtual_time import StallError
 
 WAYS = ("task", "task_twice", "timeout", "scope")
@@ -32,7 +33,10 @@ class SwallowedCancellationError(KVFlowError, AssertionError):
 
 
 class _Run:
-    """One run, cancelled as its wait number `target` begins or, if `late`, just as it ends."""
+    """One run, cancelled as its wait number `target` begins or, if `late`, just as it ends.
+
+    A `target` of 0 is never reached, so that run is not cancelled.
+    """
 
     def __init__(self, way: str, target: int, late: bool) -> None:
         self.way, self.target, self.late = way, target, late
@@ -42,6 +46,15 @@ class _Run:
         self.propagated = False
 
     async def main(self, handler: Handler, argument: object) -> None:
+        submitted: list[Submission] = []
+        by_handler.set(submitted)
+        try:
+            await self._cancellable(handler, argument)
+        finally:
+            for one in submitted if self.delivered else ():
+                one.outlived_handler = one.generation.status != "finished"
+
+    async def _cancellable(self, handler: Handler, argument: object) -> None:
         task = asyncio.current_task()
         assert task is not None
         if self.way == "scope":
@@ -78,7 +91,7 @@ class _Run:
                     awaited.add_done_callback(lambda _: cancel())  # It runs before the task wakes.
                 else:
                     cancel()
-            elif self.way == "task_twice" and self.waits == self.target + 1:
+            elif self.way == "task_twice" and self.place and self.waits == self.target + 1:
                 cancel()
             try:
                 resume = partial(steps.send, (yield awaited))
@@ -90,6 +103,11 @@ class _Run:
         if not self.place:
             return "in a run that was not cancelled"
         moment = "ended" if self.late else "began"
+        if not self.delivered:
+            return (
+                f"in a run that no cancellation reached; one by {self.way} was tried as wait "
+                f"{self.target} {moment}, at {self.place}"
+            )
         return f"cancelled by {self.way} as wait {self.target} {moment}, at {self.place}"
 
 
@@ -140,21 +158,26 @@ async def cancel_at_each_await(
 
     Each run has a fresh `checked_manager`: of a `Config`, or from `set_up()`, an async context
     manager whose value goes to the handler. Each wait is cancelled as it begins and as it ends, in
-    each of the `ways`. An error carries a note that says which.
+    each of the `ways`, after one run that is not cancelled. An error's note says which run it was.
     """
     if isinstance(set_up, Config):
         set_up = partial(_waiting_manager, set_up)
     ways = checked_kinds((ways,) if isinstance(ways, str) else tuple(ways), WAYS)
-    for target in range(1, _MAX_AWAITS + 2):
+
+    async def attempt(run: _Run) -> _Run:
+        try:
+            await _run_once(run, handler, set_up, timeout)
+        except Exception as error:
+            error.add_note(str(run))
+            raise
+        return run
+
+    # First with no cancellation, so that none is blamed for what goes wrong anyway.
+    undisturbed = await attempt(_Run(ways[0], 0, late=False))
+    for target in range(1, _MAX_AWAITS + 2) if undisturbed.waits <= _MAX_AWAITS else ():
         reached = False
         for way, late in itertools.product(ways, (False, True)):
-            run = _Run(way, target, late)
-            try:
-                await _run_once(run, handler, set_up, timeout)
-            except Exception as error:
-                error.add_note(str(run))
-                raise
-            if not run.place:
+            if not (await attempt(_Run(way, target, late))).place:
                 break
             reached = True
         if not reached:

@@ -16,6 +16,7 @@ from kvflow.manager import KVCacheManager
 from kvflow.runtime.request import Request
 from kvflow.stores.store import Store
 from kvflow.testing.device import ControlledDevice
+from kvflow.testing.generations import Submissions
 from kvflow.testing.store import ControlledStore
 
 _DRAIN_SECONDS = 2.0
@@ -72,6 +73,7 @@ class CheckedManager(KVCacheManager):
     ) -> None:
         self.stores = {store.name: store for store in stores}
         self._wrap_store = wrap_store
+        self._submissions = Submissions(_callers)
         super().__init__(config)
         self._services.requests = self._register = _Register()
 
@@ -95,6 +97,8 @@ class CheckedManager(KVCacheManager):
 
     async def check_idle(self) -> None:
         """`settle` and audit, then raise LeakError if anything is still held."""
+        if abandoned := await self._submissions.describe_abandoned(_LEAKS_SHOWN):
+            raise LeakError(abandoned)
         await self.settle()
         self.audit()
         if origins := self._register.origins:

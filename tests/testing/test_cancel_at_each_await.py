@@ -3,11 +3,13 @@ import contextlib
 
 import pytest
 
+from kvflow import Scheduler
 from kvflow.testing import (
     FakeEngine,
     LeakError,
     StallError,
     SwallowedCancellationError,
+    WrongBytesError,
     cancel_at_each_await,
     checked_manager,
 )
@@ -98,3 +100,70 @@ async def test_a_handler_that_hangs_is_a_stall(kvflow_config):
 
     with pytest.raises(StallError):
         await cancel_at_each_await(handler, kvflow_config, timeout=0.05)
+
+
+async def wrong_bytes(manager):
+    async with manager.request(PROMPT, max_new_tokens=1) as cache:
+        await FakeEngine(manager).feed(cache, PROMPT)
+        await asyncio.sleep(0)
+        await cache.reserve(1)
+        await cache.commit([7])
+        FakeEngine(manager).check(cache, [*PROMPT, 7])
+
+
+async def leak(manager):
+    await manager.acquire(PROMPT)
+    await asyncio.sleep(0)
+
+
+async def own_timeout(manager):
+    await asyncio.sleep(0)
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("ways", [WAYS, ["task_twice"], ["timeout"]])
+@pytest.mark.parametrize(
+    ("handler", "error"),
+    [(wrong_bytes, WrongBytesError), (leak, LeakError), (own_timeout, TimeoutError)],
+)
+async def test_what_goes_wrong_anyway_is_not_blamed_on_a_cancellation(
+    kvflow_config, handler, error, ways
+):
+    with pytest.raises(error) as caught:
+        await cancel_at_each_await(handler, kvflow_config, ways=ways)
+    assert caught.value.__notes__ == ["in a run that was not cancelled"]
+
+
+def served(config, ending):
+    @contextlib.asynccontextmanager
+    async def set_up():
+        async with checked_manager(config) as manager, Scheduler(manager) as scheduler:
+
+            async def engine():
+                async for step in scheduler:
+                    await step.report([1] * int(step.samples.sum()))
+
+            running = asyncio.create_task(engine())
+            yield scheduler
+            while ending == "drains" and scheduler.stats().finished < scheduler.stats().submitted:
+                await asyncio.sleep(0)
+            scheduler.close()
+            await running
+
+    return set_up
+
+
+@pytest.mark.parametrize("ending", ["closes", "drains"])
+async def test_a_generation_that_outlives_its_client_is_a_leak(kvflow_config, ending):
+    async def careless(scheduler):
+        async for _ in scheduler.submit([1, 2, 3], max_new_tokens=4):
+            pass
+
+    async def tidy(scheduler):
+        async with scheduler.submit([1, 2, 3], max_new_tokens=4) as generation:
+            async for _ in generation:
+                pass
+
+    assert await cancel_at_each_await(tidy, served(kvflow_config, ending))
+    with pytest.raises(LeakError, match=r"(?s)submitted at .* in careless.*cancelled by task"):
+        await cancel_at_each_await(careless, served(kvflow_config, ending))

@@ -1,9 +1,11 @@
 import asyncio
 import inspect
 
+import anyio
 import attrs
 import pytest
 
+from kvflow import InvalidStateError, Scheduler
 from kvflow.testing import ControlledDevice, FakeEngine, LeakError, checked_manager
 
 PROMPT = list(range(40))
@@ -61,3 +63,27 @@ async def test_the_tests_own_error_is_not_hidden_by_the_leak_it_causes(kvflow_co
 
     with pytest.raises(ZeroDivisionError):
         await fail()
+
+
+@pytest.mark.parametrize("client", ["gives up reading", "never reads"])
+async def test_closing_a_scheduler_does_not_hide_an_abandoned_generation(kvflow_config, client):
+    async def careless(scheduler):
+        generation = scheduler.submit(PROMPT, max_new_tokens=4, request_id="forgotten")
+        if client == "gives up reading":
+            with anyio.move_on_after(0):
+                await generation.receive()
+
+    async def leak():
+        async with checked_manager(kvflow_config) as manager, Scheduler(manager) as scheduler:
+            work = careless(scheduler)
+            await (asyncio.create_task(work) if client == "never reads" else work)
+            scheduler.submit(PROMPT, max_new_tokens=4, request_id="tidy").cancel()
+
+    with pytest.raises(LeakError, match=r"(?s)1 request.*'forgotten'.*submitted at .* in careless"):
+        await leak()
+
+
+async def test_a_generation_whose_client_hears_of_the_closing_is_no_leak(kvflow_config):
+    async with checked_manager(kvflow_config) as manager, Scheduler(manager) as scheduler:
+        reading = asyncio.create_task(scheduler.submit(PROMPT, max_new_tokens=4).receive())
+    assert isinstance(reading.exception(), InvalidStateError)
