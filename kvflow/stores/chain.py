@@ -1,4 +1,4 @@
-"""The disk and remote tiers as the manager sees them.
+"""The stores as the manager sees them.
 
 Every page passes through staging, so I/O that hangs holds no device or host page.
 """
@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
@@ -18,31 +18,29 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from kvflow.devices.device import ArrayView, Device, Memory, Route
-from kvflow.errors import DeviceError, InvalidArgumentError, StoreError
+from kvflow.devices.device import ArrayView, Device, Memory, Route, Spans
+from kvflow.errors import DeviceError, InvalidArgumentError, KVFlowError, StoreError
 from kvflow.log import log
-from kvflow.stores.guard import SLOWEST_RATE, Guard, StoreCounters, Transfer
+from kvflow.stores.deadlines import within
+from kvflow.stores.link import SLOWEST_RATE, Link, Operation, StoreCounters
 from kvflow.stores.outbox import Outbox
 from kvflow.stores.staging import Lease, Staging, pieces, staging_size
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, Store
+from kvflow.stores.store import Keys, Mask, MemoryPages, Numbers, Pages, Store
 from kvflow.stores.threads import in_own_thread
 
-__all__ = ["SOURCES", "StoreCounters", "Stores"]
-
-SOURCES = {"disk": 2, "remote": 3}
-"""What `Stores.load` reports for a page, by the name of the store that it came from."""
+__all__ = ["StoreChain", "StoreCounters", "Stores"]
 
 _READ_LANES = 6
 _REMEMBERED_TOUCHES = 1024
 _SECONDS_TO_CLEAR_OR_RESIZE = 300.0
 
 # These views keep staging mapped while hung I/O may use it, even after its device has closed.
-_quarantined: dict[Stores, ArrayView] = {}
+_quarantined: dict[StoreChain, ArrayView] = {}
 
 
 @attrs.define
 class _Save:
-    pages: Pages
+    pages: MemoryPages
     ranks: Numbers
     route: Route
     pinned: bool
@@ -58,8 +56,8 @@ class _Save:
             self.on_staged()
 
 
-class Stores:
-    """Stores, nearest first. `lookup`, `load` and `save` report a fault as a miss.
+class StoreChain:
+    """Stores, nearest first. Only `open`, `clear` and `resize` raise: elsewhere a fault is a miss.
 
     `timeout` bounds, in seconds, how long a store may make no progress.
     """
@@ -74,17 +72,18 @@ class Stores:
         timeout: float,
     ) -> None:
         self._device = device
-        self._guards = [Guard(store, timeout) for store in stores]
+        self._links = [Link(store, timeout) for store in stores]
+        self.traits = [link.traits for link in self._links]
         self._namespace = namespace
         self._largest_page = largest_page
         self._timeout = timeout
         self._memory: Memory | None = None
-        self._reading = self._writing = Staging(0, 0, lambda: None)
+        self._reading = self._writing = Staging(0, 0, timeout, lambda: None)
         self._outbox = Outbox()
         self._open = False
         self._clears = 0
         self._tickets = itertools.count()
-        self._saving: dict[int, None] = {}  # the tickets of running saves, oldest first
+        self._saving: OrderedDict[int, None] = OrderedDict()  # The running saves' tickets.
         self._late_touches: deque[tuple[int, Keys, Numbers]] = deque(maxlen=_REMEMBERED_TOUCHES)
 
     async def open(self) -> None:
@@ -92,8 +91,8 @@ class Stores:
         reading = staging_size(self._largest_page, pages=3)
         writing = staging_size(self._largest_page, pages=2)
         try:
-            for guard in self._guards:
-                await guard.store.open(self._namespace)
+            for link in self._links:
+                await link.store.open(self._namespace)
             self._memory = await in_own_thread(
                 lambda: self._device.allocate_host(reading + writing),
                 undo=lambda memory: memory.close(),
@@ -101,97 +100,112 @@ class Stores:
         except BaseException:
             await self.aclose()
             raise
-        self._reading = Staging(self._memory.address, reading, self._end_quarantine)
-        self._writing = Staging(self._memory.address + reading, writing, self._end_quarantine)
+        start, on_idle = self._memory.address, self._end_quarantine
+        self._reading = Staging(start, reading, self._timeout, on_idle)
+        self._writing = Staging(start + reading, writing, self._timeout, on_idle)
         self._open = True
 
     async def lookup(self, keys: Keys) -> Mask:
-        """Which keys some store has, or is being given. With only a disk, it does not yield."""
+        """Which keys some store has, or is being given. Instant stores do not yield."""
         found = np.zeros(len(keys), np.bool_)
         for outgoing in self._outbox.find(keys):
             found[outgoing.rows] = True
-        for guard in self._guards:
-            rows = np.flatnonzero(~found & guard.not_stuck(keys))
-            if len(rows) and self._readable(guard):
-                held = await guard.contains(keys[rows])
+        for link in self._links:
+            rows = np.flatnonzero(~found & link.not_stuck(keys))
+            if len(rows) and self._readable(link):
+                held = await link.contains(keys[rows])
                 if held is not None:
                     found[rows] = held
         return found
 
-    async def load(self, pages: Pages) -> NDArray[np.uint8]:
-        """Bring verified pages to device addresses. Gives each one's `SOURCES` value, or 0."""
+    async def load(self, pages: MemoryPages) -> NDArray[np.uint8]:
+        """Bring verified pages to the device. Gives for each 1 + its store's index, or 0."""
         sources = await self._load_outgoing(pages)
-        for guard in self._guards:
-            wanted = (sources == 0) & guard.not_stuck(pages.keys)
+        for index, link in enumerate(self._links):
+            wanted = (sources == 0) & link.not_stuck(pages.keys)
             # Asking first costs a round trip, unless the index is in memory.
-            if (
-                guard.store.name == "disk"
-                and (held := await guard.contains(pages.keys)) is not None
-            ):
+            if link.traits.instant and (held := await link.contains(pages.keys)) is not None:
                 wanted &= held
             rows = np.flatnonzero(wanted)
-            loaded = await self._load_from(guard, pages[rows])
-            sources[rows[loaded]] = SOURCES[guard.store.name]
+            loaded = await self._load_from(link, pages[rows])
+            sources[rows[loaded]] = 1 + index
         return sources
 
     def save(
         self,
-        pages: Pages,
+        pages: MemoryPages,
         ranks: Numbers,
         *,
         on_host: bool,
         staged: Callable[[], None] | None = None,
         pinned: bool = False,
-        only: str | None = None,
+        only: int | str | None = None,
     ) -> Coroutine[Any, Any, Mask]:
-        """Write pages to every store that lacks them, or to `only`. True where one has the page.
+        """Write pages to every store that lacks them, or to the one whose index is `only`.
 
-        `staged` is called once, when the source is no longer read. This is no `async def`, so that
-        a `clear` also voids a save whose task has not begun.
+        True where one has the page. `staged` is called once, when the source is no longer read.
+        This is no `async def`, so that a `clear` also voids a save whose task has not begun.
         """
         route = Route.HOST_TO_HOST if on_host else Route.DEVICE_TO_HOST
         stored = np.zeros(len(pages), np.bool_)
         save = _Save(pages, ranks, route, pinned, self._clears, stored, staged)
-        return self._save(save, [each for each in self._guards if only in (None, each.store.name)])
+        links = [
+            link for at, link in enumerate(self._links) if only in (None, at, link.traits.name)
+        ]
+        return self._save(save, links)
 
     def touch(self, keys: Keys, ranks: Numbers) -> None:
         """Raise ranks, also of pages that a running save has yet to write."""
-        for guard in self._guards:
-            guard.store.touch(keys, ranks)
+        for link in self._links:
+            link.touch(keys, ranks)
         if self._saving:
             self._late_touches.append((next(self._tickets), keys.copy(), ranks.copy()))
 
     async def discard(self, keys: Keys) -> None:
-        for guard in self._guards:
-            await guard.discard(keys)
+        for link in self._links:
+            await link.discard(keys)
 
-    async def clear(self) -> None:
-        """Clear every store, and void the running saves. Raises StoreError if a store cannot."""
+    async def claim(self, key: Keys, index: int) -> bool:
+        """Remove one page from one store. True for exactly one caller among all processes."""
+        return self._open and await self._links[index].claim(key.reshape(1, -1))
+
+    async def agree(self, generation: int) -> tuple[int, bool]:
+        """Have every store record `generation`, unless it has a higher one.
+
+        Returns the highest generation, and whether every store answered. Each answer was asked
+        for after this call began. Only a shared store, or a record to write, makes it yield.
+        """
+        if not self._open:
+            return generation, False
+        asked = [link.agree_soon(generation) for link in self._links if link.traits.shared]
+        answers = [await link.agree(generation) for link in self._links if not link.traits.shared]
+        answers += [await asyncio.shield(answer) for answer in asked]
+        return max([generation, *filter(None, answers)]), None not in answers
+
+    async def clear(self, *, shared: bool = True) -> None:
+        """Clear every store, or only those that are not shared, and void the running saves.
+
+        Raises StoreError if a store cannot, once the others have.
+        """
         self._clears += 1
         self._outbox.clear()
-        failures: list[StoreError] = []
+        clearing = [
+            _bounded(link.store.clear, f"clearing the {link.traits.name} tier")
+            for link in self._links
+            if shared or not link.traits.shared
+        ]
+        for outcome in await asyncio.gather(*clearing, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
 
-        async def clear(store: Store) -> None:
-            try:
-                await _bounded(store.clear(), f"clearing the {store.name} tier")
-            except StoreError as error:
-                failures.append(error)
-
-        async with anyio.create_task_group() as tasks:
-            for guard in self._guards:
-                tasks.start_soon(clear, guard.store)
-        if failures:
-            raise failures[0]
-
-    async def resize(self, size: int) -> None:
-        """Change the disk store's quota."""
-        for guard in self._guards:
-            if resize := getattr(guard.store, "resize", None):
-                return await _bounded(resize(size), "resizing the disk tier")
-        raise InvalidArgumentError("there is no disk tier to resize; set disk_path and disk_size")
+    async def resize(self, index: int, size: int) -> None:
+        store: Any = self._links[index].store
+        if not store.traits.resizable:
+            raise InvalidArgumentError(f"the {store.name} tier cannot be resized from here")
+        await _bounded(lambda: store.resize(size), f"resizing the {store.name} tier")
 
     def counters(self) -> dict[str, StoreCounters]:
-        return {guard.store.name: guard.counters() for guard in self._guards}
+        return {link.traits.name: link.counters() for link in self._links}
 
     async def aclose(self) -> None:
         """Give running writes one timeout to end, and the stores another to close."""
@@ -199,7 +213,7 @@ class Stores:
         self._outbox.clear()
         self._reading.close()
         self._writing.close()
-        running = [task for guard in self._guards for task in guard.tasks]
+        running = [task for link in self._links for task in link.tasks]
         with anyio.CancelScope(shield=True):
             try:
                 if running:
@@ -211,12 +225,12 @@ class Stores:
                 await self._close_stores()
 
     async def _close_stores(self) -> None:
-        closing = {asyncio.create_task(guard.store.aclose()): guard for guard in self._guards}
+        closing = {asyncio.create_task(link.store.aclose()): link for link in self._links}
         if closing:
             await asyncio.wait(closing, timeout=self._timeout)
-        for task, guard in closing.items():
+        for task, link in closing.items():
             if task.cancel() or task.exception():
-                log.warning("store did not close cleanly", store=guard.store.name)
+                log.warning("store did not close cleanly", store=link.store.name)
 
     def _close_staging(self) -> None:
         memory, self._memory = self._memory, None
@@ -229,16 +243,16 @@ class Stores:
         if self._reading.idle and self._writing.idle:
             _quarantined.pop(self, None)
 
-    def _readable(self, guard: Guard) -> bool:
-        return self._open and guard.accepts(guard.reads, self._reading.size)
+    def _readable(self, link: Link) -> bool:
+        return self._open and link.accepts(link.reads, self._reading.size)
 
-    def _writable(self, guard: Guard) -> bool:
-        return self._open and guard.accepts(guard.writes, self._writing.size)
+    def _writable(self, link: Link) -> bool:
+        return self._open and link.accepts(link.writes, self._writing.size)
 
-    async def _lease(self, staging: Staging, pages: Pages) -> Lease | None:
+    async def _lease(self, staging: Staging, pages: MemoryPages) -> Lease | None:
         return await staging.lease(pages, self._timeout + staging.size / SLOWEST_RATE)
 
-    async def _load_outgoing(self, pages: Pages) -> NDArray[np.uint8]:
+    async def _load_outgoing(self, pages: MemoryPages) -> NDArray[np.uint8]:
         sources = np.zeros(len(pages), np.uint8)
         found = self._outbox.find(pages.keys)
         with contextlib.ExitStack() as holding:
@@ -246,81 +260,81 @@ class Stores:
                 outgoing.lease.hold()
                 holding.enter_context(outgoing.lease)
             for outgoing in found:
-                lease, target = outgoing.lease, pages.addresses[outgoing.rows]
-                staged = lease.pages[outgoing.staged_rows]
-                if await self._copy(Route.HOST_TO_DEVICE, staged, target, lease):
-                    sources[outgoing.rows] = SOURCES[outgoing.store]
+                lease = outgoing.lease
+                spans = pages[outgoing.rows].spans(lease.pages.addresses[outgoing.staged_rows])
+                if await self._copy(Route.HOST_TO_DEVICE, _swapped(spans), lease):
+                    sources[outgoing.rows] = 1 + outgoing.store
         return sources
 
-    async def _load_from(self, guard: Guard, pages: Pages) -> Mask:
+    async def _load_from(self, link: Link, pages: MemoryPages) -> Mask:
         loaded = np.zeros(len(pages), np.bool_)
 
         async def lane(queue: Iterator[slice]) -> None:
             for rows in queue:
-                if not self._readable(guard):
+                if not self._readable(link):
                     return
                 if (lease := await self._lease(self._reading, pages[rows])) is None:
-                    guard.count_error()
+                    link.count_error()
                     return
                 with lease:
-                    if self._readable(guard):
-                        loaded[rows] = await self._load_piece(guard, lease, pages[rows])
+                    if self._readable(link):
+                        loaded[rows] = await self._load_piece(link, lease, pages[rows])
 
         plan = list(pieces(pages.sizes))
         queue = iter(plan)
         if len(plan) <= 1:
             await lane(queue)
         else:
-            async with anyio.create_task_group() as tasks:
-                for _ in plan[:_READ_LANES]:
-                    tasks.start_soon(lane, queue)
+            await asyncio.gather(*(lane(queue) for _ in plan[:_READ_LANES]))
         return loaded
 
-    async def _load_piece(self, guard: Guard, lease: Lease, pages: Pages) -> Mask:
+    async def _load_piece(self, link: Link, lease: Lease, pages: MemoryPages) -> Mask:
         loaded = np.zeros(len(pages), np.bool_)
-        whole = _start_read(guard, lease)
-        if len(pages) > 1 and await whole.wait(self._timeout / 3) is None:
-            await self._load_singly(guard, whole, pages, loaded)
-        verified = await guard.finish(whole)
-        return loaded | await self._deliver(guard, lease, pages, verified & ~loaded)
+        whole = _start_read(link, lease)
+        if len(pages) > 1 and await whole.is_late(self._timeout / 3):
+            await self._load_singly(link, whole, pages, loaded)
+        verified = await whole.result()
+        return loaded | await self._deliver(link, lease, pages, verified & ~loaded)
 
-    async def _load_singly(self, guard: Guard, whole: Transfer, pages: Pages, loaded: Mask) -> None:
+    async def _load_singly(
+        self, link: Link, whole: Operation, pages: MemoryPages, loaded: Mask
+    ) -> None:
         """While a piece is late, read its pages one by one: a page that hangs costs only itself."""
         patience = self._timeout / 3
         stalls = 0
         for row in range(len(pages)):
-            if stalls == 2 or whole.task.done() or not self._readable(guard):
+            answered = whole.outcome.done() and not whole.abandoned
+            if stalls == 2 or answered or not self._readable(link):
                 return
             page = pages[row : row + 1]
             if (lease := await self._reading.lease(page, patience)) is None:
                 return
             with lease:
-                single = _start_read(guard, lease)
-                if (verified := await single.wait(patience)) is None:
-                    guard.abandon(single)
-                    stalls += 1
-                else:
-                    loaded[row : row + 1] = await self._deliver(guard, lease, page, verified)
+                single = _start_read(link, lease, patience)
+                verified = await single.result()
+                stalls += single.abandoned
+                loaded[row : row + 1] = await self._deliver(link, lease, page, verified)
 
-    async def _deliver(self, guard: Guard, lease: Lease, pages: Pages, chosen: Mask) -> Mask:
+    async def _deliver(self, link: Link, lease: Lease, pages: MemoryPages, chosen: Mask) -> Mask:
         """Copy the chosen pages from staging to the device, and say which arrived."""
         if not chosen.any():
             return chosen
-        route, target = Route.HOST_TO_DEVICE, pages.addresses[chosen]
-        if await self._copy(route, lease.pages[chosen], target, lease):
+        spans = _swapped(pages[chosen].spans(lease.pages.addresses[chosen]))
+        if await self._copy(Route.HOST_TO_DEVICE, spans, lease):
             return chosen
-        guard.count_error()
+        link.count_error()
         return np.zeros_like(chosen)
 
-    async def _save(self, save: _Save, guards: list[Guard]) -> Mask:
+    async def _save(self, save: _Save, links: list[Link]) -> Mask:
         ticket = next(self._tickets)
         self._saving[ticket] = None
         try:
-            async with anyio.create_task_group() as writers:
-                try:
-                    await self._stage(save, guards, writers.start_soon)
-                finally:
-                    save.release_source()
+            try:
+                writes = await self._stage(save, links)
+            finally:
+                save.release_source()
+            for operation, rows in writes:
+                save.stored[rows[await operation.result()]] = True
         finally:
             save.over = True
             del self._saving[ticket]
@@ -330,46 +344,55 @@ class Stores:
     def _is_void(self, save: _Save) -> bool:
         return save.clears != self._clears and not save.pinned
 
-    async def _stage(self, save: _Save, guards: list[Guard], spawn: Callable[..., object]) -> None:
-        lacking = {guard: await self._lacking(guard, save) for guard in guards}
+    async def _stage(
+        self, save: _Save, links: list[Link]
+    ) -> list[tuple[Operation, NDArray[np.intp]]]:
+        """Start the writes. Returns each, with its rows of the save."""
+        writes = []
+        lacking = {link: await self._lacking(link, save) for link in links}
         wanted = np.flatnonzero(np.any(list(lacking.values()), axis=0))
         for piece in pieces(save.pages.sizes[wanted]):
             rows = wanted[piece]
-            takers = [each for each in guards if self._writable(each) and lacking[each][rows].any()]
+            takers = [each for each in links if self._writable(each) and lacking[each][rows].any()]
             if not takers or self._is_void(save):
                 continue
             source = save.pages[rows]
             if (lease := await self._lease(self._writing, source)) is None:
                 takers[0].count_error()
-                return
+                break
             with lease:
                 save.source_readers += 1
-                target = lease.pages.addresses
-                staged = functools.partial(self._staged, save, lease, takers[0].store.name)
-                if not await self._copy(save.route, source, target, lease, staged):
+                staged = functools.partial(self._staged, save, lease, self._links.index(takers[0]))
+                spans = source.spans(lease.pages.addresses)
+                if not await self._copy(save.route, spans, lease, staged):
                     takers[0].count_error()
-                    return
-                for guard in filter(self._writable, takers):
-                    chosen = lacking[guard][rows]
+                    break
+                for link in filter(self._writable, takers):
+                    chosen = lacking[link][rows]
+                    lacking[link][rows] = False
                     pages = lease.pages[chosen]
-                    call = functools.partial(self._write, guard.store, save, pages, rows[chosen])
-                    transfer = guard.start(guard.writes, lease, pages, call)
-                    spawn(_record_write, guard, transfer, save.stored, rows[chosen])
+                    call = functools.partial(self._write, link.store, save, pages, rows[chosen])
+                    writes.append((link.start(link.writes, lease, pages, call), rows[chosen]))
+        if not self._is_void(save):
+            for link, left in lacking.items():
+                link.skipped_writes += int(left.sum())
+        return writes
 
-    def _staged(self, save: _Save, lease: Lease, store: str, copied: bool) -> None:
+    def _staged(self, save: _Save, lease: Lease, store: int, copied: bool) -> None:
         if copied and self._open and not save.pinned and not self._is_void(save):
             self._outbox.add(lease, store)
         save.release_source()
 
-    async def _lacking(self, guard: Guard, save: _Save) -> Mask:
+    async def _lacking(self, link: Link, save: _Save) -> Mask:
         if save.pinned:
             # The write is what pins a page, so even one that is stored goes through it.
             return np.ones(len(save.pages), np.bool_)
-        held = await guard.contains(save.pages.keys) if self._open else None
+        held = await link.contains(save.pages.keys) if self._open else None
         if held is None:
+            link.skipped_writes += len(save.pages)
             return np.zeros(len(save.pages), np.bool_)
         save.stored |= held
-        guard.store.touch(save.pages.keys[held], save.ranks[held])
+        link.touch(save.pages.keys[held], save.ranks[held])
         return ~held
 
     async def _write(self, store: Store, save: _Save, pages: Pages, rows: NDArray[np.intp]) -> Mask:
@@ -386,14 +409,13 @@ class Stores:
         oldest = next(iter(self._saving), None)
         while self._late_touches and (oldest is None or self._late_touches[0][0] < oldest):
             _, keys, ranks = self._late_touches.popleft()
-            for guard in self._guards:
-                guard.store.touch(keys, ranks)
+            for link in self._links:
+                link.touch(keys, ranks)
 
     async def _copy(
         self,
         route: Route,
-        source: Pages,
-        target: Numbers,
+        spans: Spans,
         lease: Lease,
         on_end: Callable[[bool], None] | None = None,
     ) -> bool:
@@ -407,7 +429,6 @@ class Stores:
             if on_end is not None:
                 on_end(error is None)
 
-        spans = np.stack([source.addresses, target, source.sizes], axis=1)
         lease.hold()
         try:
             started = self._device.copy(route, spans, done)
@@ -419,18 +440,35 @@ class Stores:
         return await outcome
 
 
-def _start_read(guard: Guard, lease: Lease) -> Transfer:
-    return guard.start(guard.reads, lease, lease.pages, lambda: guard.store.read(lease.pages))
+class Stores(StoreChain):
+    """The chain, with stores known by name."""
+
+    async def load(self, pages: MemoryPages) -> NDArray[np.uint8]:
+        tiers = [0, *(2 if traits.name == "disk" else 3 for traits in self.traits)]
+        return np.array(tiers, np.uint8)[await super().load(pages)]
+
+    async def resize(self, size: int) -> None:  # type: ignore[override]
+        for index, traits in enumerate(self.traits):
+            if traits.resizable:
+                return await super().resize(index, size)
+        raise InvalidArgumentError("there is no disk tier to resize; set disk_path and disk_size")
 
 
-async def _record_write(
-    guard: Guard, transfer: Transfer, stored: Mask, rows: NDArray[np.intp]
-) -> None:
-    written = await guard.finish(transfer)
-    stored[rows[written]] = True
+def _swapped(spans: Spans) -> Spans:
+    return np.ascontiguousarray(spans[:, [1, 0, 2]])
 
 
-async def _bounded(work: Coroutine[Any, Any, None], action: str) -> None:
-    with anyio.move_on_after(_SECONDS_TO_CLEAR_OR_RESIZE):
-        return await work
-    raise StoreError(f"{action} did not end in {_SECONDS_TO_CLEAR_OR_RESIZE:.0f} s; try again")
+def _start_read(link: Link, lease: Lease, patience: float | None = None) -> Operation:
+    pages = lease.pages
+    return link.start(link.reads, lease, pages, lambda: link.store.read(pages), patience=patience)
+
+
+async def _bounded(work: Callable[[], Coroutine[Any, Any, None]], action: str) -> None:
+    try:
+        await within(_SECONDS_TO_CLEAR_OR_RESIZE, work)
+    except TimeoutError:
+        raise StoreError(f"{action} did not end in time; try again") from None
+    except KVFlowError:
+        raise
+    except Exception as error:
+        raise StoreError(f"{action} failed with {type(error).__name__}; try again") from error

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,8 @@ import numpy as np
 from kvflow._native import disk as native
 from kvflow.errors import ConfigError, StoreError
 from kvflow.log import log
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage
+from kvflow.stores import disk_generations
+from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
 from kvflow.stores.threads import in_own_thread
 
 _LARGEST_SIZE = 1 << 60
@@ -28,6 +30,7 @@ class DiskStore:
     """A `Store` in a folder of its own, which never grows past `size` bytes."""
 
     name = "disk"
+    traits = built_in_traits(name)
 
     def __init__(self, path: str | os.PathLike[str], size: int, *, direct: bool = True) -> None:
         self._folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
@@ -35,6 +38,9 @@ class DiskStore:
         self._try_direct = direct
         self._hidden_bytes = 0
         self._logged_error = 0
+        self._namespace = b""
+        self._generation = 0
+        self._recording = threading.Lock()
         self._native: native.Store | None = None
         self._readers = ThreadPoolExecutor(_READERS, "kvflow-disk-read")
         self._writers = ThreadPoolExecutor(_WRITERS, "kvflow-disk-write")
@@ -45,6 +51,7 @@ class DiskStore:
         return self._native is not None and self._native.direct
 
     async def open(self, namespace: bytes) -> None:
+        self._namespace = namespace
         owner = int.from_bytes(namespace[:8], "little")
         with self._explaining("opened"):
             self._native = await in_own_thread(lambda: self._open(owner), undo=native.Store.close)
@@ -63,6 +70,10 @@ class DiskStore:
         # A mount point may belong to someone else. The files are private either way.
         with contextlib.suppress(OSError):
             self._folder.chmod(0o700)
+        copies = disk_generations.recorded(self._folder, self._namespace)
+        self._generation = max(copies)
+        if min(copies) < self._generation:
+            disk_generations.record(self._folder, self._namespace, self._generation)
         return store
 
     async def contains(self, keys: Keys) -> Mask:
@@ -98,6 +109,23 @@ class DiskStore:
     async def discard(self, keys: Keys) -> None:
         if self._native is not None:
             self._native.discard(keys)
+
+    async def claim(self, key: Keys) -> bool:
+        found = bool((await self.contains(key))[0])
+        await self.discard(key)
+        return found
+
+    async def agree(self, generation: int) -> int | None:
+        if generation > self._generation:
+            await asyncio.wrap_future(self._writers.submit(self._record, generation))
+        return self._generation
+
+    def _record(self, generation: int) -> None:
+        with self._recording:
+            if generation > self._generation:
+                self._opened()
+                disk_generations.record(self._folder, self._namespace, generation)
+                self._generation = generation
 
     async def clear(self) -> None:
         with self._explaining("cleared"):

@@ -17,7 +17,7 @@ class Found:
     """Some of the keys asked for: their `rows` there, and their `staged_rows` in the lease."""
 
     lease: Lease
-    store: str
+    store: int
     rows: NDArray[np.intp]
     staged_rows: NDArray[np.intp]
 
@@ -28,9 +28,9 @@ def _rows_by_key(keys: Keys) -> dict[bytes, int]:
 
 class Outbox:
     def __init__(self) -> None:
-        self._pieces: list[tuple[Lease, str, dict[bytes, int]]] = []
+        self._pieces: list[tuple[Lease, int, dict[bytes, int]]] = []
 
-    def add(self, lease: Lease, store: str) -> None:
+    def add(self, lease: Lease, store: int) -> None:
         """Offer a filled lease for as long as anything holds it."""
         self._forget_released()
         self._pieces.append((lease, store, _rows_by_key(lease.pages.keys)))

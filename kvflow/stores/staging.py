@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import bisect
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 import attrs
 import numpy as np
 
-from kvflow.stores.store import ALIGNMENT, Numbers, Pages
+from kvflow.stores.deadlines import Deadlines
+from kvflow.stores.store import ALIGNMENT, MemoryPages, Numbers, Pages
 
 _PIECE_BYTES = 8 << 20  # Each piece costs the event loop about as much, whatever its size.
 _PIECE_PAGES = 256
@@ -73,26 +74,34 @@ class Lease:
 class Staging:
     """Leases ranges of one stretch of memory, first come, first served."""
 
-    def __init__(self, address: int, size: int, on_idle: Callable[[], None]) -> None:
+    def __init__(
+        self, address: int, size: int, timeout: float, on_idle: Callable[[], None]
+    ) -> None:
         self.size = size
         self._address = address
         self._on_idle = on_idle
         self._leased: list[tuple[int, int]] = []
-        self._line: deque[asyncio.Event] = deque()
-        self._returns = 0
+        self._line: OrderedDict[asyncio.Event, None] = OrderedDict()
+        self._deadlines = Deadlines(timeout)
         self._closed = False
 
     @property
     def idle(self) -> bool:
         return not self._leased
 
-    async def lease(self, pages: Pages, patience: float) -> Lease | None:
+    async def lease(self, pages: MemoryPages, patience: float) -> Lease | None:
         """None if there is no room, and none comes back for `patience` seconds."""
         room = padded(pages.sizes)
         size = int(room.sum())
-        start = await self._wait_for_gap(size, patience) if size <= self.size else None
-        if start is None:
+        if self._closed or size > self.size:
             return None
+        if self._line or (start := self._find_gap(size)) is None:
+            try:
+                start = await self._deadlines.limit(patience, lambda: self._wait_for_gap(size))
+            except TimeoutError:
+                start = None
+            if start is None:
+                return None
         extent = (start, start + size)
         bisect.insort(self._leased, extent)
         addresses = np.cumsum(room) - room + np.uint64(self._address + start)
@@ -102,29 +111,27 @@ class Staging:
     def close(self) -> None:
         """Lease nothing more."""
         self._closed = True
-        self._wake_first()
+        for turn in self._line:
+            turn.set()
 
-    async def _wait_for_gap(self, size: int, patience: float) -> int | None:
+    async def _wait_for_gap(self, size: int) -> int | None:
         turn = asyncio.Event()
-        self._line.append(turn)
+        self._line[turn] = None
         try:
             while not self._closed:
-                if self._line[0] is turn and (start := self._find_gap(size)) is not None:
+                if self._first() is turn and (start := self._find_gap(size)) is not None:
                     return start
-                returns = self._returns
                 turn.clear()
-                try:
-                    async with asyncio.timeout(patience):
-                        await turn.wait()
-                except TimeoutError:
-                    if self._returns == returns:
-                        break
+                await turn.wait()
             return None
         finally:
-            was_first = self._line[0] is turn
-            self._line.remove(turn)
+            was_first = self._first() is turn
+            del self._line[turn]
             if was_first:
                 self._wake_first()
+
+    def _first(self) -> asyncio.Event | None:
+        return next(iter(self._line), None)
 
     def _find_gap(self, size: int) -> int | None:
         start = 0
@@ -136,11 +143,12 @@ class Staging:
 
     def _give_back(self, extent: tuple[int, int]) -> None:
         self._leased.remove(extent)
-        self._returns += 1
+        if self._line:
+            self._deadlines.progress()
         self._wake_first()
         if self.idle:
             self._on_idle()
 
     def _wake_first(self) -> None:
-        if self._line:
-            self._line[0].set()
+        if (turn := self._first()) is not None:
+            turn.set()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol, Self, cast
 
 import attrs
 import numpy as np
@@ -14,12 +14,33 @@ Keys = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.uint64]
 
+Rows = slice | Mask | NDArray[np.intp]
+
 ALIGNMENT = 4096
+GENERATIONS = 1 << 53
+"""Every generation is below this, so that a double holds it."""
+
+
+class MemoryPages(Protocol):
+    """Pages to load or save, wherever their bytes lie."""
+
+    @property
+    def keys(self) -> Keys: ...
+
+    @property
+    def sizes(self) -> Numbers: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Rows) -> Self: ...
+
+    def spans(self, staged_addresses: Numbers) -> NDArray[np.uint64]:
+        """Rows of (address in a page, address in staging, bytes), given each page's start there."""
 
 
 @attrs.frozen
 class Pages:
-    """Pages in memory, and their keys."""
+    """Pages that each lie in one piece, and their keys."""
 
     keys: Keys
     addresses: Numbers
@@ -28,8 +49,32 @@ class Pages:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, rows: slice | Mask | NDArray[np.intp]) -> Pages:
+    def __getitem__(self, rows: Rows) -> Pages:
         return Pages(self.keys[rows], self.addresses[rows], self.sizes[rows])
+
+    def spans(self, staged_addresses: Numbers) -> NDArray[np.uint64]:
+        return np.stack([self.addresses, staged_addresses, self.sizes], axis=1)
+
+
+@attrs.frozen
+class Traits:
+    """All that the rest of kvflow knows about a store."""
+
+    name: str
+    """Only a label, in statistics and for `resize`."""
+    shared: bool
+    """Other processes see it, so hand-offs go here."""
+    pins: bool
+    """It can keep a suspended request's pages safe from eviction."""
+    instant: bool
+    """`contains` answers without yielding."""
+    resizable: bool
+
+
+def built_in_traits(name: str) -> Traits:
+    """Those of the disk tier, or else those of the remote tier."""
+    local = name == "disk"
+    return Traits(name, shared=not local, pins=local, instant=local, resizable=local)
 
 
 @attrs.frozen
@@ -55,7 +100,10 @@ class Store(Protocol):
 
     @property
     def name(self) -> str:
-        """`disk` or `remote`."""
+        """The same as in `traits`."""
+
+    @property
+    def traits(self) -> Traits: ...
 
     async def open(self, namespace: bytes) -> None:
         """`namespace` is the 32-byte identity of the model and layout, which `clear` empties."""
@@ -73,6 +121,16 @@ class Store(Protocol):
 
     async def discard(self, keys: Keys) -> None: ...
 
+    async def claim(self, key: Keys) -> bool:
+        """Discard one page. True for exactly one of all who try, in any process."""
+
+    async def agree(self, generation: int) -> int | None:
+        """Record a generation that is higher than the namespace's, and return the namespace's.
+
+        None if the store is down. The record outlives `clear`. A store that is not shared yields
+        only when it has something to record.
+        """
+
     async def clear(self) -> None:
         """Forget the namespace's pages for good, those being written too.
 
@@ -83,3 +141,45 @@ class Store(Protocol):
     def usage(self) -> StoreUsage: ...
 
     async def aclose(self) -> None: ...
+
+
+class _Adapted:
+    """Any store, with what it lacks of `traits`, `claim` and `agree` filled in."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._claiming: set[bytes] = set()
+        if isinstance(traits := getattr(store, "traits", None), Traits):
+            self.traits = attrs.evolve(traits, name=store.name)
+        else:
+            self.traits = attrs.evolve(
+                built_in_traits(store.name), resizable=hasattr(store, "resize")
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    async def claim(self, key: Keys) -> bool:
+        if hasattr(self._store, "claim"):
+            return bool(await self._store.claim(key))
+        if (name := key.tobytes()) in self._claiming:
+            return False
+        self._claiming.add(name)
+        try:
+            found = bool((await self._store.contains(key))[0])
+            await self._store.discard(key)
+        finally:
+            self._claiming.remove(name)
+        return found
+
+    async def agree(self, generation: int) -> Any:
+        return await self._store.agree(generation) if hasattr(self._store, "agree") else generation
+
+
+def adapted(store: Store) -> Store:
+    """A wrapper that was written before stores had traits, claims and generations still works."""
+    return cast(Store, _Adapted(store))
+
+
+def traits_of(store: Store) -> Traits:
+    return adapted(store).traits

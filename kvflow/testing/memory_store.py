@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage
+from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
 
 
 def listed(keys: Keys) -> list[bytes]:
@@ -26,6 +28,8 @@ class MemoryStore:
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name
+        self.traits = built_in_traits(name)
+        self._generation = 0
         self._size, self._used, self._evictions = size, 0, 0
         self._entries: dict[bytes, _Entry] = {}
 
@@ -60,6 +64,25 @@ class MemoryStore:
     async def discard(self, keys: Keys) -> None:
         for key in listed(keys):
             self._forget(key)
+
+    async def claim(self, key: Keys) -> bool:
+        found = key.tobytes() in self._entries
+        self._forget(key.tobytes())
+        return found
+
+    async def agree(self, generation: int) -> int | None:
+        self._generation = max(self._generation, generation)
+        return self._generation
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns the call that brings back what is held now."""
+        entries, state = copy.deepcopy(self._entries), (self._used, self._generation)
+
+        def roll_back() -> None:
+            self._entries = copy.deepcopy(entries)
+            self._used, self._generation = state
+
+        return roll_back
 
     async def clear(self) -> None:
         for key in self._unpinned():

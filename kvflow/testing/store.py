@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 import attrs
 import numpy as np
 
-from kvflow.errors import InvalidArgumentError
+from kvflow.errors import InvalidArgumentError, StoreError
 from kvflow.sizes import parse_size
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, Store, StoreUsage
+from kvflow.stores.store import Keys, Mask, Numbers, Pages, Store, StoreUsage, adapted
 from kvflow.testing.device import GARBAGE, checked_kinds
 from kvflow.testing.memory_store import MemoryStore, listed
 
@@ -51,9 +51,13 @@ class ControlledStore:
         """Started and not ended, oldest first."""
         self.on_start: Callable[[StoreOperation], None] | None = None
         """If set, it decides the fate of each operation that is not held."""
-        self._store = store
+        self.down = False
+        """While it is set, every call fails as it does when a server is gone. Nothing is lost."""
+        self._memory = store if isinstance(store, MemoryStore) else None
+        self._store = adapted(store)
+        self.traits = self._store.traits
         # A disk's index is in memory, and the manager counts on its answering at once.
-        self._kinds = ("read", "write") if self.name == "disk" else ("read", "write", "lookup")
+        self._kinds = ("read", "write") if self.traits.instant else ("read", "write", "lookup")
         self._held: set[str] = set()
         self._failures: dict[str, tuple[int, int]] = {}
         self._written: dict[bytes, bool] = {}  # Whether each is pinned.
@@ -96,6 +100,19 @@ class ControlledStore:
         """Let these pages, or all, be found but fail their check when read, and then vanish."""
         self._corrupt.update(self.keys if keys is None else keys)
 
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a call that rolls the pages and the generation back to what they are now."""
+        if self._memory is None:
+            raise InvalidArgumentError("only a store that is kept in memory has snapshots")
+        restore = self._memory.snapshot()
+        written, vanished = dict(self._written), set(self._vanished)
+
+        def roll_back() -> None:
+            restore()
+            self._written, self._vanished = dict(written), set(vanished)
+
+        return roll_back
+
     async def open(self, namespace: bytes) -> None:
         await self._store.open(namespace)
 
@@ -132,12 +149,25 @@ class ControlledStore:
     def touch(self, keys: Keys, ranks: Numbers) -> None:
         self._store.touch(keys, ranks)
 
+    async def claim(self, key: Keys) -> bool:
+        if self.down:
+            return False
+        self._written.pop(key.tobytes(), None)
+        return await self._store.claim(key) and key.tobytes() not in self._vanished
+
+    async def agree(self, generation: int) -> int | None:
+        return None if self.down else await self._store.agree(generation)
+
     async def discard(self, keys: Keys) -> None:
+        if self.down:
+            return
         for key in listed(keys):
             self._written.pop(key, None)
         await self._store.discard(keys)
 
     async def clear(self) -> None:
+        if self.down:
+            raise StoreError(f"the {self.name} tier is not cleared: it is down")
         self._clears += 1
         self._written = dict.fromkeys(self.pinned_keys, True)
         await self._store.clear()
@@ -153,7 +183,9 @@ class ControlledStore:
         await self._store.aclose()
 
     def _present(self, keys: Keys) -> Mask:
-        return np.array([key not in self._vanished for key in listed(keys)], np.bool_)
+        return np.array([key not in self._vanished for key in listed(keys)], np.bool_) & (
+            not self.down
+        )
 
     async def _turn(self, kind: str, keys: Keys) -> Mask:
         """Wait for the test's word. Returns the pages that are not to fail."""
@@ -168,6 +200,8 @@ class ControlledStore:
             await operation._due.wait()
         finally:
             self.pending.remove(operation)
+        if self.down:
+            operation._good_pages = 0
         if operation._good_pages is None:
             return np.ones(len(keys), np.bool_)
         self._errors += 1

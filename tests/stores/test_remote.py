@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 
 from kvflow.devices.selection import select_device
 from kvflow.errors import ConfigError, StoreError
-from kvflow.stores.chain import Stores
+from kvflow.stores.chain import StoreChain
 from kvflow.stores.valkey.store import RemoteStore
 
 MIB = 1 << 20
@@ -184,7 +184,7 @@ async def test_kill_pause_and_restart_under_load(server):
     device = select_device("cpu")
     device.open()
     remote = RemoteStore(server.url, timeout=0.3)
-    stores = Stores(device, [remote], namespace=NAMESPACE, largest_page=70_000, timeout=0.6)
+    stores = StoreChain(device, [remote], namespace=NAMESPACE, largest_page=70_000, timeout=0.6)
     rounds = asyncio.Queue()
 
     async def work(first):

@@ -9,8 +9,9 @@ from stored_pages import MARKER, NAMESPACE, Sheet, content, held, keys_of, opene
 
 from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError, InvalidArgumentError, StoreError
-from kvflow.stores.chain import Stores
+from kvflow.stores.chain import StoreChain
 from kvflow.stores.disk import DiskStore
+from kvflow.testing import ControlledStore
 
 MIB = 1 << 20
 
@@ -69,7 +70,9 @@ class WatchedDevice:
 async def running(*tiers, largest_page=5000, timeout=10.0):
     device = WatchedDevice()
     device.real.open()
-    stores = Stores(device, tiers, namespace=NAMESPACE, largest_page=largest_page, timeout=timeout)
+    stores = StoreChain(
+        device, tiers, namespace=NAMESPACE, largest_page=largest_page, timeout=timeout
+    )
     try:
         await stores.open()
         yield stores, device
@@ -97,7 +100,7 @@ async def test_more_than_the_staging_holds_goes_down_and_comes_back(tmp_path):
     async with running(FaultyStore(tmp_path), largest_page=max(sizes)) as (stores, device):
         assert device.host_memory[0].size == 128 * MIB < sum(sizes)
         assert all(await save(stores, range(60), sizes))
-        assert await load(stores, range(61), [*sizes, 9]) == [2] * 60 + [0]
+        assert await load(stores, range(61), [*sizes, 9]) == [1] * 60 + [0]
         counters = stores.counters()["disk"]
         assert counters.bytes_read == counters.bytes_written == sum(sizes)
         assert min(counters.read_seconds, counters.write_seconds) > 0
@@ -119,7 +122,7 @@ async def test_many_callers_share_the_staging(tmp_path):
 async def test_no_pages_are_no_work(tmp_path):
     async with running(FaultyStore(tmp_path)) as (stores, _):
         assert await save(stores, []) == await load(stores, []) == []
-        assert await save(stores, [1], only="remote") == [False]
+        assert await save(stores, [1], only=1) == [False]
         assert len(await stores.lookup(keys_of([]))) == 0
 
 
@@ -135,12 +138,12 @@ async def test_a_page_that_fails_on_disk_comes_from_the_next_store(tmp_path):
     disk, remote = FaultyStore(tmp_path), FaultyStore(tmp_path, "remote")
     async with running(disk, remote) as (stores, _):
         await save(stores, [0, 1])
-        await save(stores, [2], only="remote")
+        await save(stores, [2], only=1)
         with (tmp_path / "disk" / "kvflow.pages").open("r+b") as file:
             file.seek(4096)
             file.write(b"damage")
         assert (await stores.lookup(keys_of(range(4)))).tolist() == [True, True, True, False]
-        assert await load(stores, range(4)) == [3, 2, 3, 0]
+        assert await load(stores, range(4)) == [2, 1, 2, 0]
         assert stores.counters()["disk"].errors == 1
 
         calls = remote.calls
@@ -156,15 +159,15 @@ async def test_a_hung_read_costs_only_its_own_page(tmp_path):
         sheet = Sheet(range(8), 5000, blank=True)
         hung = asyncio.create_task(stores.load(sheet.pages))
         await asyncio.sleep(0)
-        assert await load(stores, range(8, 16)) == [2] * 8
+        assert await load(stores, range(8, 16)) == [1] * 8
         assert not hung.done()
-        assert (await hung).tolist() == [2, 2, 2, 0, 2, 2, 2, 2]
+        assert (await hung).tolist() == [1, 1, 1, 0, 1, 1, 1, 1]
         assert not await stores.lookup(keys_of([3]))
 
         disk.go.set()
         await until(lambda: stores.lookup(keys_of([3])))
         assert (sheet[3] == MARKER).all()
-        assert await load(stores, range(8)) == [2] * 8
+        assert await load(stores, range(8)) == [1] * 8
 
 
 async def test_a_hung_write_holds_neither_its_source_nor_reads(tmp_path):
@@ -175,7 +178,7 @@ async def test_a_hung_write_holds_neither_its_source_nor_reads(tmp_path):
         staged = []
         assert not any(await save(stores, range(1, 3000), staged=lambda: staged.append(1)))
         assert staged == [1]
-        assert await load(stores, [0]) == [2]
+        assert await load(stores, [0]) == [1]
 
         calls = disk.calls
         assert (await save(stores, [5000]), disk.calls) == ([False], calls)
@@ -198,7 +201,7 @@ async def test_a_failing_store_is_backed_off_and_tried_again(tmp_path):
         disk.broken = False
 
         async def loaded():
-            return await load(stores, [0]) == [2]
+            return await load(stores, [0]) == [1]
 
         await until(loaded)
 
@@ -240,7 +243,7 @@ async def test_clear_voids_earlier_saves_wherever_they_are(tmp_path, turns):
         await stores.clear()
         await saves
         assert not (await stores.lookup(plain.pages.keys)).any()
-        assert await load(stores, [5000], 10) == [2]
+        assert await load(stores, [5000], 10) == [1]
         await stores.discard(pinned.pages.keys)
     async with opened(FaultyStore(tmp_path)) as store:
         assert store.usage().pages == 0
@@ -252,8 +255,8 @@ async def test_a_touch_reaches_a_page_that_is_still_being_saved(tmp_path):
         await asyncio.sleep(0)
         stores.touch(keys_of([1]), np.array([9], np.uint64))
         await saving
-        await stores.resize(5 * 4096)
-        assert await load(stores, [1, 2], 100) == [2, 0]
+        await stores.resize(0, 5 * 4096)
+        assert await load(stores, [1, 2], 100) == [1, 0]
 
 
 async def test_open_is_all_or_nothing(tmp_path):
@@ -265,10 +268,10 @@ async def test_open_is_all_or_nothing(tmp_path):
         assert await save(stores, [1]) == [True]
 
 
-async def test_resizing_needs_a_disk_store():
-    async with running() as (stores, _):
-        with pytest.raises(InvalidArgumentError, match="no disk tier"):
-            await stores.resize(MIB)
+async def test_resizing_needs_a_store_that_can():
+    async with running(ControlledStore("remote")) as (stores, _):
+        with pytest.raises(InvalidArgumentError, match="cannot be resized"):
+            await stores.resize(0, MIB)
 
 
 async def test_closing_leaves_the_staging_of_hung_io_mapped(tmp_path):

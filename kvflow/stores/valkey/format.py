@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflow._native.disk import checksum
-from kvflow.stores.store import Keys, Pages
+from kvflow.stores.store import GENERATIONS, Keys, Pages
 
 Command = tuple[Any, ...]
 
@@ -26,6 +26,13 @@ _HEAD_BYTES = (1 << 16) - 64
 _PART_BYTES = (1 << 22) - 64
 _LARGEST_PAGE = 1 << 34
 _PINNED_SECONDS = 3600  # A hand-off's pages are of no use to anyone else if they are never claimed.
+
+_RAISE_GENERATION = """
+local held = tonumber(redis.call('GET', KEYS[1]) or '') or 0
+if held >= tonumber(ARGV[1]) and held < 2^53 then return redis.call('GET', KEYS[1]) end
+redis.call('SET', KEYS[1], ARGV[1])
+return ARGV[1]
+"""
 
 
 class Outcome(enum.IntEnum):
@@ -78,6 +85,7 @@ class Keyspace:
 
     def __init__(self, namespace: bytes) -> None:
         self._prefix = f"kvflow:1:{namespace[:16].hex()}:"
+        self._record = f"kvflow:generation:{namespace[:16].hex()}:".encode()
 
     def contains(self, pipeline: Pipeline, keys: Keys) -> list[Outcome]:
         replies = pipeline.send(("EXISTS", self._head(bytes(key))) for key in keys)
@@ -126,11 +134,41 @@ class Keyspace:
         )
         commands = []
         for key, head in zip(keys, heads, strict=True):
-            whole = isinstance(head, bytes) and len(head) == _HEAD.size
-            size = min(_HEAD.unpack(head)[1], _LARGEST_PAGE) if whole else 0
-            commands.append(("UNLINK", *self._names(bytes(key), size)))
+            commands.append(("UNLINK", *self._names(bytes(key), _size(head))))
         replies = pipeline.send(commands)
         return [Outcome.FAILED if isinstance(one, Exception) else Outcome.DONE for one in replies]
+
+    def claim(self, pipeline: Pipeline, key: Keys) -> list[Outcome]:
+        name = self._head(key.tobytes())
+        head, removed = pipeline.send([("GETRANGE", name, 0, _HEAD.size - 1), ("UNLINK", name)])
+        if isinstance(removed, Exception):
+            return [Outcome.FAILED]
+        _drain(
+            pipeline.send(("UNLINK", part) for part in self._names(key.tobytes(), _size(head))[1:])
+        )
+        return [Outcome(removed)]
+
+    def agree(self, pipeline: Pipeline, tag: int, generation: int) -> int | None:
+        """`tag` is one of the server's own. None if it refuses."""
+        name = self._record + tag_text(tag)
+        (reply,) = pipeline.send([("GET", name)])
+        if isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE"):
+            return None
+        if (recorded := _generation(reply)) >= generation:
+            return recorded
+        if isinstance(reply, Exception):
+            _drain(pipeline.send([("UNLINK", name)]))
+        (reply,) = pipeline.send([("EVAL", _RAISE_GENERATION, 1, name, generation)])
+        if (recorded := _generation(reply)) >= generation:
+            return recorded
+        # Scripts are not allowed. Swap, and put back at once a higher one that came in between.
+        while True:
+            (reply,) = pipeline.send([("SET", name, generation, "GET")])
+            if isinstance(reply, Exception):
+                return None
+            if _generation(reply) <= generation:
+                return generation
+            generation = _generation(reply)
 
     def clear(self, pipeline: Pipeline) -> bool:
         """False if the server refused any of it."""
@@ -167,6 +205,17 @@ class Keyspace:
             yield "SET", name, memory[offset : offset + length]
         # The head goes last: whoever finds it finds the whole page.
         yield "SET", head, _HEAD.pack(checksum(key, address, size), size) + memory[:_HEAD_BYTES]
+
+
+def _size(head: object) -> int:
+    whole = isinstance(head, bytes) and len(head) == _HEAD.size
+    return min(_HEAD.unpack(head)[1], _LARGEST_PAGE) if whole else 0  # type: ignore[arg-type]
+
+
+def _generation(reply: object) -> int:
+    """A record that is absent or damaged says 0."""
+    value = int(reply) if isinstance(reply, bytes) and reply.isdigit() and len(reply) < 17 else 0
+    return value if value < GENERATIONS else 0
 
 
 def _assemble(key: bytes, address: int, size: int, head: bytearray) -> bool:

@@ -23,7 +23,7 @@ from kvflow.stores.valkey.url import Address, RemoteUrl
 T = TypeVar("T")
 Lane = Literal["ask", "read", "write"]
 
-_THREADS: dict[Lane, int] = {"ask": 2, "read": 4, "write": 2}
+_THREADS: dict[Lane, int] = {"ask": 3, "read": 4, "write": 2}
 # A round trip's bounds: on the replies that the server must buffer, and on a stretch with the GIL.
 _COMMANDS_PER_TRIP = 128
 _LONGEST_LINE = 1 << 16

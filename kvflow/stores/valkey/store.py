@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from kvflow.errors import ConfigError, StoreError
 from kvflow.log import log
 from kvflow.stores.backoff import pauses
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage
+from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
 from kvflow.stores.threads import in_own_thread
 from kvflow.stores.valkey.format import TAGS, Keyspace, Outcome, Pipeline, tags_of
 from kvflow.stores.valkey.url import Address, parse_remote_url
@@ -36,10 +36,11 @@ class RemoteStore:
     """A `Store` whose server decides what to evict. Ranks mean nothing, and pinned pages expire.
 
     A server that is silent for `timeout` seconds is left alone until it answers again. Keep that
-    below the deadline of `Stores`, so that the rest of a cluster still answers in time.
+    below the deadline of the chain, so that the rest of a cluster still answers in time.
     """
 
     name = "remote"
+    traits = built_in_traits(name)
 
     def __init__(self, url: str, *, timeout: float = 1.0) -> None:
         self._url = parse_remote_url(url)
@@ -48,6 +49,7 @@ class RemoteStore:
         self._nodes: dict[Address, Node] = {}
         self._owners: list[Node] = []
         self._owner_of_tag = np.full(TAGS, _NO_NODE)
+        self._first_tags: list[int] = []
         self._healer: asyncio.Task[None] | None = None
         self._writes: set[asyncio.Future[None]] = set()
         self._clears = 0
@@ -103,6 +105,24 @@ class RemoteStore:
         await self._scatter(
             "ask", keys, lambda rows, pipeline: self._keyspace.discard(pipeline, keys[rows])
         )
+
+    async def claim(self, key: Keys) -> bool:
+        claimed = await self._scatter("ask", key, lambda _, line: self._keyspace.claim(line, key))
+        return bool(claimed[0])
+
+    async def agree(self, generation: int) -> int | None:
+        """Each server of a cluster has a record, so that any one of them can answer."""
+        asked = [
+            node.run("ask", functools.partial(self._keyspace.agree, tag=tag, generation=generation))
+            for node, tag in zip(self._owners, self._first_tags, strict=True)
+            if not node.down
+        ]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        self._errors += sum(not isinstance(answer, int) for answer in answers)
+        if movers := [node for node in self._owners if node.redirected]:
+            await self._survey(movers)
+        self._heal_if_needed()
+        return max((answer for answer in answers if isinstance(answer, int)), default=None)
 
     async def clear(self) -> None:
         self._clears += 1
@@ -227,6 +247,7 @@ class RemoteStore:
 
     def _route(self, owners: list[Node], owner_of_tag: NDArray[np.intp]) -> None:
         self._owners, self._owner_of_tag = owners, owner_of_tag
+        self._first_tags = [int(np.argmax(owner_of_tag == owner)) for owner in range(len(owners))]
 
     def _node(self, address: Address) -> Node:
         from kvflow.stores.valkey.node import Node

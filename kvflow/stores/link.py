@@ -1,0 +1,327 @@
+"""One link of the chain: a store with its deadlines, back-off and counters."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import attrs
+import numpy as np
+
+from kvflow.log import log
+from kvflow.stores.backoff import Backoff
+from kvflow.stores.deadlines import Deadlines
+from kvflow.stores.staging import Lease
+from kvflow.stores.store import GENERATIONS, Keys, Mask, Numbers, Pages, Store, StoreUsage, adapted
+
+T = TypeVar("T")
+
+# Bytes a second. A deadline is stretched by the time that the bytes ahead would take at this rate.
+SLOWEST_RATE = 50e6
+
+_KEYS_PER_LOOKUP = 4096
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+@attrs.frozen
+class StoreCounters:
+    """One store's totals. Seconds count the time in which any read, or any write, was running."""
+
+    usage: StoreUsage = attrs.Factory(StoreUsage)
+    bytes_read: int = 0
+    bytes_written: int = 0
+    read_seconds: float = 0.0
+    write_seconds: float = 0.0
+    errors: int = 0
+    skipped_writes: int = 0
+    """Pages that the store was not given, because it lagged or was being left alone."""
+
+
+@attrs.define
+class Channel:
+    """One direction of a store. Writes that hang must not stop reads."""
+
+    deadlines: Deadlines
+    backoff: Backoff = attrs.Factory(Backoff)
+    bytes: int = 0
+    seconds: float = 0.0
+    running_bytes: int = 0
+    abandoned_bytes: int = 0
+    _since: float = 0.0
+
+    def add_running(self, change: int) -> None:
+        now = _now()
+        if self.running_bytes:
+            self.seconds += now - self._since
+        self._since = now
+        self.running_bytes += change
+
+
+@attrs.define(eq=False)
+class Operation:
+    """A store's read or write, which holds its staging until it really ends."""
+
+    pages: Pages
+    size: int
+    channel: Channel
+    grace: float
+    outcome: asyncio.Future[Mask | None]
+    """None if it was given up. Await `result`, which a cancel does not spoil for others."""
+    abandoned: bool = False
+
+    async def result(self) -> Mask:
+        outcome = await asyncio.shield(self.outcome)
+        return np.zeros(len(self.pages), np.bool_) if outcome is None else outcome
+
+    async def is_late(self, seconds: float) -> bool:
+        """Wait for its end, or for this much silence."""
+        woken = asyncio.Event()
+        self.outcome.add_done_callback(lambda _: woken.set())
+        number = self.channel.deadlines.start(seconds + self.grace, woken.set)
+        try:
+            await woken.wait()
+        finally:
+            self.channel.deadlines.end(number)
+        return not self.outcome.done()
+
+
+@attrs.define
+class _Round:
+    """The callers of `agree` who share one request."""
+
+    generation: int
+    answer: asyncio.Future[int | None]
+
+
+class Link:
+    """A store that can neither raise nor keep a caller waiting."""
+
+    def __init__(self, store: Store, timeout: float) -> None:
+        self.store = adapted(store)
+        self.traits = self.store.traits
+        self.reads = Channel(Deadlines(timeout))
+        self.writes = Channel(Deadlines(timeout))
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.skipped_writes = 0
+        self._timeout = timeout
+        self._errors = 0
+        self._usage = StoreUsage()
+        self._stuck_keys: set[bytes] = set()
+        self._questions = Deadlines(timeout)
+        self._lookups = Backoff()
+        self._agreements = Backoff()
+        self._next_round: _Round | None = None
+        self._agreeing = False
+
+    def accepts(self, channel: Channel, staging_size: int) -> bool:
+        """False while backed off, or while hung I/O holds half of the staging."""
+        hung = 2 * channel.abandoned_bytes >= staging_size
+        return not hung and not channel.backoff.paused(_now())
+
+    def not_stuck(self, keys: Keys) -> Mask:
+        """False for a key whose read is hanging, so that nobody else waits for it."""
+        if not self._stuck_keys:
+            return np.ones(len(keys), np.bool_)
+        stuck = np.frombuffer(b"".join(self._stuck_keys), "V32")
+        return ~np.isin(np.frombuffer(keys.tobytes(), "V32"), stuck)
+
+    async def contains(self, keys: Keys) -> Mask | None:
+        """None if the store does not answer."""
+
+        async def ask(keys: Keys) -> Mask:
+            return _checked_mask(await self.store.contains(keys), len(keys))
+
+        found = np.zeros(len(keys), np.bool_)
+        for start in range(0, len(keys), _KEYS_PER_LOOKUP):
+            if self._lookups.paused(_now()):
+                return None
+            rows = slice(start, start + _KEYS_PER_LOOKUP)
+            if (held := await self._ask(functools.partial(ask, keys[rows]), self._lookups)) is None:
+                return None
+            found[rows] = held
+        return found
+
+    async def discard(self, keys: Keys) -> None:
+        await self._ask(lambda: self.store.discard(keys), self._lookups)
+
+    async def claim(self, key: Keys) -> bool:
+        async def ask() -> bool:
+            return bool(await self.store.claim(key))
+
+        return bool(await self._ask(ask, self._lookups))
+
+    def touch(self, keys: Keys, ranks: Numbers) -> None:
+        try:
+            self.store.touch(keys, ranks)
+        except Exception:
+            self._errors += 1
+
+    async def agree(self, generation: int) -> int | None:
+        """The store's generation, once it is at least this one. None if it does not answer."""
+
+        async def ask() -> int | None:
+            recorded = await self.store.agree(generation)
+            if recorded is not None and not 0 <= (recorded := int(recorded)) < GENERATIONS:
+                raise ValueError("no generation")
+            return recorded
+
+        return None if self._agreements.paused(_now()) else await self._ask(ask, self._agreements)
+
+    def agree_soon(self, generation: int) -> asyncio.Future[int | None]:
+        """`agree`, by a request that has yet to be sent, and which other callers may share."""
+        if self._next_round is None:
+            self._next_round = _Round(0, asyncio.get_running_loop().create_future())
+        self._next_round.generation = max(self._next_round.generation, generation)
+        if not self._agreeing:
+            self._agreeing = True
+            self._spawn(self._run_rounds()).add_done_callback(self._end_rounds)
+        return self._next_round.answer
+
+    def start(
+        self,
+        channel: Channel,
+        lease: Lease,
+        pages: Pages,
+        call: Callable[[], Awaitable[Mask]],
+        *,
+        patience: float | None = None,
+    ) -> Operation:
+        """Run `call`, which reads or writes `pages` within `lease`.
+
+        With `patience`, it is given up after that long, and that is not held against the store.
+        """
+
+        async def run() -> None:
+            try:
+                succeeded = _checked_mask(await call(), len(pages))
+            except Exception as error:
+                self._fail(channel.backoff, type(error).__name__)
+                succeeded = np.zeros(len(pages), np.bool_)
+            channel.bytes += int(pages.sizes[succeeded].sum())
+            # A prompt refusal keeps nobody waiting, and a pause would lose pages later.
+            if succeeded.any():
+                channel.backoff.succeed()
+            channel.deadlines.end(number)
+            channel.deadlines.progress(number)
+            self._end(operation, succeeded)
+            lease.release()
+
+        def expire() -> None:
+            self._abandon(operation)
+            if patience is None:
+                self._fail(channel.backoff, "no answer within the deadline")
+
+        def ended(task: asyncio.Task[None]) -> None:
+            # After a cancel a thread may still be using the staging, so that is never given back.
+            channel.deadlines.end(number)
+            self._abandon(operation)
+
+        lease.hold()
+        channel.add_running(lease.size)
+        grace = channel.running_bytes / SLOWEST_RATE
+        outcome = asyncio.get_running_loop().create_future()
+        operation = Operation(pages, lease.size, channel, grace, outcome)
+        number = channel.deadlines.start((patience or self._timeout) + grace, expire)
+        self._spawn(run()).add_done_callback(ended)
+        return operation
+
+    def count_error(self) -> None:
+        self._errors += 1
+
+    def counters(self) -> StoreCounters:
+        try:
+            self._usage = _checked_usage(self.store.usage())
+        except Exception:
+            self._errors += 1
+        return StoreCounters(
+            usage=self._usage,
+            bytes_read=self.reads.bytes,
+            bytes_written=self.writes.bytes,
+            read_seconds=self.reads.seconds,
+            write_seconds=self.writes.seconds,
+            errors=self._errors + self._usage.errors,
+            skipped_writes=self.skipped_writes,
+        )
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        task = asyncio.ensure_future(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    async def _ask(self, call: Callable[[], Awaitable[T]], backoff: Backoff) -> T | None:
+        try:
+            answer = await self._questions.limit(self._timeout, call)
+        except (Exception, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            self._fail(backoff, type(error).__name__)
+            return None
+        backoff.succeed()
+        return answer
+
+    async def _run_rounds(self) -> None:
+        while (current := self._next_round) is not None:
+            self._next_round, answer = None, None
+            began = _now()
+            try:
+                answer = await self.agree(current.generation)
+            finally:
+                current.answer.set_result(answer)
+            if answer is None and _now() - began >= self._timeout:
+                self._refuse_next_round()  # Its callers have waited through that silence too.
+        self._agreeing = False
+
+    def _end_rounds(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            self._agreeing = False
+            self._refuse_next_round()
+
+    def _refuse_next_round(self) -> None:
+        waiting, self._next_round = self._next_round, None
+        if waiting is not None:
+            waiting.answer.set_result(None)
+
+    def _end(self, operation: Operation, succeeded: Mask) -> None:
+        if operation.abandoned:
+            operation.channel.abandoned_bytes -= operation.size
+            if operation.channel is self.reads and len(operation.pages) == 1:
+                self._stuck_keys.discard(operation.pages.keys.tobytes())
+        else:
+            operation.channel.add_running(-operation.size)
+            operation.outcome.set_result(succeeded)
+
+    def _abandon(self, operation: Operation) -> None:
+        if operation.outcome.done():
+            return
+        operation.abandoned = True
+        operation.outcome.set_result(None)
+        operation.channel.add_running(-operation.size)
+        operation.channel.abandoned_bytes += operation.size
+        if operation.channel is self.reads and len(operation.pages) == 1:
+            self._stuck_keys.add(operation.pages.keys.tobytes())
+
+    def _fail(self, backoff: Backoff, cause: str) -> None:
+        self._errors += 1
+        tripped = backoff.tripped
+        backoff.fail(_now())
+        if not tripped:
+            log.warning("store call failed", store=self.traits.name, cause=cause)
+
+
+def _checked_usage(answer: object) -> StoreUsage:
+    zeros = attrs.asdict(StoreUsage())
+    return StoreUsage(**{name: type(zero)(getattr(answer, name)) for name, zero in zeros.items()})
+
+
+def _checked_mask(answer: object, rows: int) -> Mask:
+    mask = np.asarray(answer)
+    if mask.shape != (rows,) or (rows and mask.dtype != np.bool_):
+        raise TypeError("a store must answer with one bool for each page")
+    return mask.astype(np.bool_)
