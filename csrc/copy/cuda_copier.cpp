@@ -7,8 +7,7 @@ namespace kvflow::copy {
 namespace {
 
 constexpr size_t kKernelMinSpans = 32;
-constexpr size_t kKernelMaxBlocks = 64;  // Leaves most of the GPU to the model.
-constexpr unsigned kKernelThreads = 256;
+constexpr unsigned kKernelThreads = 512;
 constexpr size_t kSpansPerSlot = StagingRing::kSlotBytes / sizeof(Span);
 
 // Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
@@ -38,8 +37,9 @@ std::vector<Span> stage(std::vector<Span>& rest, const StagingRing::Slots& slots
 
 CudaCopier::CudaCopier(const Driver& driver, std::shared_ptr<Completions> completions,
                        std::shared_ptr<Pieces> pieces, std::array<Stream, kRoutes> side_streams,
-                       uint64_t ring_address, uint64_t ring_bytes)
+                       uint64_t ring_address, uint64_t ring_bytes, Limits limits)
     : driver_(driver),
+      limits_(limits),
       completions_(std::move(completions)),
       pieces_(std::move(pieces)),
       sides_{{{side_streams[0]}, {side_streams[1]}, {side_streams[2]}}},
@@ -157,15 +157,22 @@ CudaCopier::Enqueued CudaCopier::enqueue(Route route, std::span<const Span> span
 }
 
 CudaCopier::Enqueued CudaCopier::enqueue_copies(Stream stream, std::span<const Span> spans) {
-  const size_t count = spans.size();
-  if (count <= 1 || is_default(stream) || !(driver_.copy_batch_13 || driver_.copy_batch_12_8)) {
-    for (size_t i = 0; i < count; ++i) {
-      const Span& span = spans[i];
-      const Status status = driver_.copy_one(span.destination, span.source, span.bytes, stream);
-      if (status != 0) return {status, i > 0};
-    }
-    return {0, true};
+  const bool batched = !is_default(stream) && (driver_.copy_batch_13 || driver_.copy_batch_12_8);
+  for (size_t sent = 0; sent < spans.size();) {
+    const size_t count = batched ? std::min(limits_.batch, spans.size() - sent) : 1;
+    const Span& first = spans[sent];
+    const Status status =
+        count > 1 ? enqueue_batch(stream, spans.subspan(sent, count))
+                  : driver_.copy_one(first.destination, first.source, first.bytes, stream);
+    // The driver does not promise that a failed batch started nothing.
+    if (status != 0) return {status, sent > 0 || count > 1};
+    sent += count;
   }
+  return {0, true};
+}
+
+Status CudaCopier::enqueue_batch(Stream stream, std::span<const Span> spans) {
+  const size_t count = spans.size();
   std::vector<uint64_t> sources(count), destinations(count);
   std::vector<size_t> bytes(count);
   for (size_t i = 0; i < count; ++i) {
@@ -175,13 +182,11 @@ CudaCopier::Enqueued CudaCopier::enqueue_copies(Stream stream, std::span<const S
   }
   BatchAttributes attributes;
   size_t first = 0, failed_index = 0;
-  const Status status =
-      driver_.copy_batch_13
-          ? driver_.copy_batch_13(destinations.data(), sources.data(), bytes.data(), count,
-                                  &attributes, &first, 1, stream)
-          : driver_.copy_batch_12_8(destinations.data(), sources.data(), bytes.data(), count,
-                                    &attributes, &first, 1, &failed_index, stream);
-  return {status, true};  // The driver does not promise that a failed batch started nothing.
+  return driver_.copy_batch_13
+             ? driver_.copy_batch_13(destinations.data(), sources.data(), bytes.data(), count,
+                                     &attributes, &first, 1, stream)
+             : driver_.copy_batch_12_8(destinations.data(), sources.data(), bytes.data(), count,
+                                       &attributes, &first, 1, &failed_index, stream);
 }
 
 CudaCopier::Enqueued CudaCopier::enqueue_kernel(const Side& side, std::span<const Span> spans,
@@ -192,7 +197,7 @@ CudaCopier::Enqueued CudaCopier::enqueue_kernel(const Side& side, std::span<cons
     std::memcpy(reinterpret_cast<void*>(slot), spans.data(), count * sizeof(Span));
     spans = spans.subspan(count);
     void* arguments[] = {&slot, &count};
-    const auto blocks = static_cast<unsigned>(std::min<size_t>(count, kKernelMaxBlocks));
+    const unsigned blocks = std::min(count, limits_.kernel_blocks);
     enqueued.status = driver_.launch_kernel(side.kernel, blocks, 1, 1, kKernelThreads, 1, 1, 0,
                                             side.stream, arguments, nullptr);
     if (enqueued.status != 0) break;

@@ -18,9 +18,14 @@ constexpr size_t kRoutes = 3;
 
 class CudaCopier {
  public:
+  struct Limits {
+    size_t batch;            // Copies in one driver call. With 1, no batched call is made.
+    unsigned kernel_blocks;  // Each takes a multiprocessor from the model.
+  };
+
   CudaCopier(const Driver& driver, std::shared_ptr<Completions> completions,
              std::shared_ptr<Pieces> pieces, std::array<Stream, kRoutes> side_streams,
-             uint64_t ring_address, uint64_t ring_bytes);
+             uint64_t ring_address, uint64_t ring_bytes, Limits limits);
 
   // These two post the ticket if they return zero. Otherwise nothing was started.
   Status copy(Ticket ticket, Route route, std::span<const Span> spans);
@@ -57,10 +62,12 @@ class CudaCopier {
   Status follow_fences(Side& side);
   Enqueued enqueue(Route route, std::span<const Span> spans);
   Enqueued enqueue_copies(Stream stream, std::span<const Span> spans);
+  Status enqueue_batch(Stream stream, std::span<const Span> spans);
   Enqueued enqueue_kernel(const Side& side, std::span<const Span> spans, StagingRing::Slots slots);
   void watch(Stream stream, EventWaiter::Work work);
 
   const Driver driver_;
+  const Limits limits_;
   std::shared_ptr<Completions> completions_;
   std::shared_ptr<Pieces> pieces_;
   std::array<Side, kRoutes> sides_;

@@ -70,29 +70,37 @@ struct Driver {
                           Stream);
 };
 
-// Makes the driver's context current, and then leaves the thread as it was found.
+// Makes the driver's context current, and then leaves the thread as it was found. It also relaxes
+// the thread's capture mode, or a call could break a graph that any thread is capturing.
 class ContextScope {
  public:
   explicit ContextScope(const Driver& driver) : driver_(driver) {
     status_ = driver.context_get(&found_);
-    if (status_ != 0 || found_ == driver.context) return;
-    // Setting replaces the top of the thread's stack, and setting null pops it.
-    status_ = driver.context_set(driver.context);
-    switched_ = status_ == 0;
+    if (status_ == 0 && found_ != driver.context) {
+      // Setting replaces the top of the thread's stack, and setting null pops it.
+      status_ = driver.context_set(driver.context);
+      switched_ = status_ == 0;
+    }
+    relaxed_ = status_ == 0 && driver.exchange_capture_mode(&capture_mode_) == 0;
   }
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope() {
+    if (relaxed_) driver_.exchange_capture_mode(&capture_mode_);
     if (switched_) driver_.context_set(found_);
   }
 
   Status status() const { return status_; }
 
  private:
+  static constexpr int kRelaxed = 2;
+
   const Driver& driver_;
   Context found_ = nullptr;
   Status status_;
+  int capture_mode_ = kRelaxed;
   bool switched_ = false;
+  bool relaxed_ = false;
 };
 
 }  // namespace kvflow::copy

@@ -9,7 +9,6 @@ namespace {
 
 constexpr size_t kMaxLanes = 64;
 constexpr unsigned kBlockingSyncWithoutTiming = 0x1 | 0x2;
-constexpr int kRelaxedCaptureMode = 2;
 
 }  // namespace
 
@@ -104,9 +103,6 @@ Status EventWaiter::wait_for(const Work& work) {
 void EventWaiter::serve(Lane& lane) {
   pthread_setname_np(pthread_self(), "kvflow-cuda");
   const ContextScope scope(driver_);
-  // Otherwise a wait here would break a CUDA graph that the engine is capturing on another thread.
-  int mode = kRelaxedCaptureMode;
-  if (scope.status() == 0) driver_.exchange_capture_mode(&mode);
 
   std::unique_lock lock(mutex_);
   while (true) {

@@ -18,19 +18,44 @@ const size_t kPageBytes = sysconf(_SC_PAGESIZE);
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
+char* reserve(void* hint, size_t bytes) {
+  void* const start =
+      mmap(hint, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  return static_cast<char*>(start);
+}
+
 }  // namespace
 
-Mapping::Mapping(size_t reserved) : reserved_(round_up(reserved, kHugePageBytes)) {
-  base_ = mmap(nullptr, reserved_ + kHugePageBytes, PROT_READ | PROT_WRITE,
-               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (base_ == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+Mapping::Mapping(size_t reserved, uintptr_t hint) : reserved_(round_up(reserved, kHugePageBytes)) {
+  base_ = reserve(reinterpret_cast<void*>(hint), reserved_ + kHugePageBytes);
   start_ = reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(base_), kHugePageBytes));
-  madvise(start_, reserved_, MADV_DONTDUMP);
+  advise();
 }
 
 Mapping::~Mapping() { munmap(base_, reserved_ + kHugePageBytes); }
 
-void Mapping::hide_from_forks() { madvise(start_, reserved_, MADV_DONTFORK); }
+void Mapping::extend(size_t reserved) {
+  if (reserved <= reserved_) return;
+  const size_t added = round_up(reserved, kHugePageBytes) - reserved_;
+  char* const end = base_ + reserved_ + kHugePageBytes;
+  if (char* const start = reserve(end, added); start != end) {
+    munmap(start, added);
+    throw std::system_error(EADDRINUSE, std::generic_category(), "mmap");
+  }
+  reserved_ += added;
+  advise();
+}
+
+void Mapping::hide_from_forks() {
+  hidden_from_forks_ = true;
+  advise();
+}
+
+void Mapping::advise() {
+  madvise(start_, reserved_, MADV_DONTDUMP);
+  if (hidden_from_forks_) madvise(start_, reserved_, MADV_DONTFORK);
+}
 
 void Mapping::populate(size_t begin, size_t end) {
   madvise(start_, end / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);

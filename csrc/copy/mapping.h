@@ -9,13 +9,17 @@ namespace kvflow::copy {
 class Mapping {
  public:
   // Reserves addresses only: memory is spent by `populate`, or on first touch.
-  explicit Mapping(size_t reserved);
+  // They start at `hint` if that is free.
+  Mapping(size_t reserved, uintptr_t hint);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(start_); }
   size_t reserved() const { return reserved_; }
+
+  // Reserves the addresses that follow, up to this many bytes in all, or throws.
+  void extend(size_t reserved);
 
   // A fork copies every pinned page at once, or, before Linux 5.9, leaves the GPU with the child's.
   void hide_from_forks();
@@ -27,8 +31,11 @@ class Mapping {
   void discard(size_t begin, size_t end);
 
  private:
+  void advise();
+
   size_t reserved_;
-  void* base_;
+  bool hidden_from_forks_ = false;
+  char* base_;
   char* start_;
 };
 

@@ -11,7 +11,7 @@
 #include "copy/cuda_copier.h"
 #include "copy/host_copier.h"
 #include "copy/mapping.h"
-#include "python/dlpack.h"
+#include "python/without_gil.h"
 
 namespace nb = nanobind;
 
@@ -19,7 +19,6 @@ namespace kvflow {
 namespace {
 
 using namespace copy;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using SpanArray = nb::ndarray<const uint64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
 using RangeArray = nb::ndarray<const int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
 
@@ -41,7 +40,7 @@ std::vector<Span> mirror_spans(const RangeArray& ranges, uint64_t from, uint64_t
 
 void bind_host(nb::module_ module) {
   module.attr("ABANDONED") = kAbandoned;
-  module.def("export_dlpack", export_dlpack);
+  module.def("keep_forever", [](nb::handle object) { object.inc_ref(); });
   module.def("copy_ranges", [](const RangeArray& ranges, uint64_t from, uint64_t to, int64_t size) {
     for (const Span& span : mirror_spans(ranges, from, to, size)) {
       std::memcpy(reinterpret_cast<void*>(span.destination), reinterpret_cast<void*>(span.source),
@@ -55,9 +54,10 @@ void bind_host(nb::module_ module) {
       .def("take", &Completions::take);
 
   nb::class_<Mapping>(module, "Mapping")
-      .def(nb::init<size_t>())
+      .def(nb::init<size_t, uintptr_t>())
       .def_prop_ro("address", &Mapping::address)
       .def_prop_ro("reserved", &Mapping::reserved)
+      .def("extend", &Mapping::extend)
       .def("hide_from_forks", &Mapping::hide_from_forks)
       .def("populate", &Mapping::populate, WithoutGil())
       .def("discard", &Mapping::discard, WithoutGil());
@@ -91,12 +91,13 @@ void bind_cuda(nb::module_ module) {
       .def("__init__",
            [](CudaCopier* self, const Driver::Lookup& lookup, uintptr_t context,
               std::shared_ptr<Completions> completions, std::shared_ptr<Pieces> pieces,
-              std::array<uintptr_t, kRoutes> streams, uint64_t ring_address, uint64_t ring_bytes) {
+              std::array<uintptr_t, kRoutes> streams, uint64_t ring_address, uint64_t ring_bytes,
+              size_t max_batch, unsigned kernel_blocks) {
              new (self)
                  CudaCopier(Driver(lookup, reinterpret_cast<Context>(context)),
                             std::move(completions), std::move(pieces),
                             {stream_of(streams[0]), stream_of(streams[1]), stream_of(streams[2])},
-                            ring_address, ring_bytes);
+                            ring_address, ring_bytes, {max_batch, kernel_blocks});
            })
       .def(
           "copy",
@@ -135,7 +136,10 @@ void bind_cuda(nb::module_ module) {
 
 }  // namespace
 
+void bind_dlpack(nb::module_ module);
+
 void bind_copy(nb::module_ module) {
+  bind_dlpack(module);
   bind_host(module);
   bind_cuda(module);
 }

@@ -1,89 +1,68 @@
-#include "python/dlpack.h"
+// Memory to and from other array libraries, through nanobind's DLPack.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 namespace nb = nanobind;
 
-namespace kvflow::copy {
+namespace kvflow {
 namespace {
 
-// The three structs below are DLPack's ABI.
-struct Tensor {
-  void* data;
-  int32_t device_type, device_id;
-  int32_t dimensions;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t* shape;
-  int64_t* strides;
-  uint64_t byte_offset;
-};
+using Dtype = std::tuple<uint8_t, uint8_t, uint16_t>;  // Code, bits and lanes.
+using Device = std::pair<int, int>;
 
-struct Unversioned {
-  static constexpr const char* kName = "dltensor";
-  Tensor tensor;
-  void* context;
-  void (*deleter)(Unversioned*);
-};
-
-struct Versioned {
-  static constexpr const char* kName = "dltensor_versioned";
-  uint32_t major = 1, minor = 1;
-  void* context;
-  void (*deleter)(Versioned*);
-  uint64_t flags;  // Zero means writable.
-  Tensor tensor;
-};
-
-struct Kept {
-  PyObject* owner;
-  std::vector<int64_t> shape, strides;
-};
-
-template <typename Managed>
-nb::object make_capsule(const Tensor& tensor, Kept* kept) {
-  auto* managed = new Managed{};
-  managed->tensor = tensor;
-  managed->context = kept;
-  // A consumer may call this on any thread, even after Python has shut down.
-  managed->deleter = [](Managed* self) {
-    auto* kept = static_cast<Kept*>(self->context);
-    if (Py_IsInitialized()) {
-      const PyGILState_STATE state = PyGILState_Ensure();
-      Py_DECREF(kept->owner);
-      PyGILState_Release(state);
-    }
-    delete kept;
-    delete self;
-  };
-  PyObject* capsule = PyCapsule_New(managed, Managed::kName, [](PyObject* self) {
-    if (!PyCapsule_IsValid(self, Managed::kName)) return;  // Renamed: a consumer owns it now.
-    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::kName));
-    unused->deleter(unused);
-  });
-  if (!capsule) {
-    managed->deleter(managed);
-    throw nb::python_error();
-  }
-  return nb::steal(capsule);
+nb::ndarray<nb::array_api> export_array(nb::handle owner, uintptr_t address,
+                                        const std::vector<size_t>& shape,
+                                        const std::vector<int64_t>& strides, Dtype dtype,
+                                        Device device) {
+  const auto [code, bits, lanes] = dtype;
+  return {reinterpret_cast<void*>(address),
+          shape.size(),
+          shape.data(),
+          owner,
+          strides.data(),
+          {code, bits, lanes},
+          device.first,
+          device.second};
 }
+
+// Keeps another library's memory alive.
+struct Imported {
+  nb::ndarray<nb::ro> array;
+  bool writable;
+
+  std::vector<int64_t> per_axis(const int64_t* values) const {
+    return {values, values + array.ndim()};
+  }
+};
 
 }  // namespace
 
-nb::object export_dlpack(nb::handle owner, uintptr_t address, std::vector<int64_t> shape,
-                         std::vector<int64_t> strides, std::pair<uint8_t, uint8_t> code_and_bits,
-                         std::pair<int32_t, int32_t> device, bool versioned) {
-  auto* kept = new Kept{owner.inc_ref().ptr(), std::move(shape), std::move(strides)};
-  const Tensor tensor{.data = reinterpret_cast<void*>(address),
-                      .device_type = device.first,
-                      .device_id = device.second,
-                      .dimensions = static_cast<int32_t>(kept->shape.size()),
-                      .code = code_and_bits.first,
-                      .bits = code_and_bits.second,
-                      .lanes = 1,
-                      .shape = kept->shape.data(),
-                      .strides = kept->strides.data(),
-                      .byte_offset = 0};
-  return versioned ? make_capsule<Versioned>(tensor, kept)
-                   : make_capsule<Unversioned>(tensor, kept);
+void bind_dlpack(nb::module_ module) {
+  module.def("export_array", export_array);
+
+  // The first overload takes only what may be written.
+  module.def("import_array",
+             [](const nb::ndarray<>& array) { return Imported{nb::ndarray<nb::ro>(array), true}; });
+  module.def("import_array",
+             [](const nb::ndarray<nb::ro>& array) { return Imported{array, false}; });
+
+  nb::class_<Imported>(module, "Imported")
+      .def_ro("writable", &Imported::writable)
+      .def_prop_ro("address",
+                   [](Imported& self) { return reinterpret_cast<uintptr_t>(self.array.data()); })
+      .def_prop_ro("shape", [](Imported& self) { return self.per_axis(self.array.shape_ptr()); })
+      .def_prop_ro("strides", [](Imported& self) { return self.per_axis(self.array.stride_ptr()); })
+      .def_prop_ro("dtype",
+                   [](Imported& self) {
+                     const nb::dlpack::dtype dtype = self.array.dtype();
+                     return Dtype{dtype.code, dtype.bits, dtype.lanes};
+                   })
+      .def_prop_ro("device", [](Imported& self) {
+        return Device{self.array.device_type(), self.array.device_id()};
+      });
 }
 
-}  // namespace kvflow::copy
+}  // namespace kvflow

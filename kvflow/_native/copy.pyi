@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,17 +9,26 @@ CAPTURING: int
 RING_FULL: int
 KERNEL_SOURCE: str
 
-def export_dlpack(
+def export_array(
     owner: object,
     address: int,
     shape: Sequence[int],
     strides: Sequence[int],
-    code_and_bits: tuple[int, int],
+    dtype: tuple[int, int, int],
     device: tuple[int, int],
-    versioned: bool,
     /,
-) -> object: ...
+) -> Any: ...
+def import_array(array: object, /) -> Imported: ...
+def keep_forever(kept: object, /) -> None: ...
 def copy_ranges(ranges: NDArray[np.int64], source: int, destination: int, size: int, /) -> None: ...
+
+class Imported:
+    address: int
+    shape: list[int]
+    strides: list[int]
+    dtype: tuple[int, int, int]
+    device: tuple[int, int]
+    writable: bool
 
 class Completions:
     @property
@@ -26,7 +36,8 @@ class Completions:
     def take(self) -> list[tuple[int, int]]: ...
 
 class Mapping:
-    def __init__(self, reserved: int, /) -> None: ...
+    def __init__(self, reserved: int, hint: int, /) -> None: ...
+    def extend(self, reserved: int, /) -> None: ...
     @property
     def address(self) -> int: ...
     @property
@@ -54,6 +65,8 @@ class CudaCopier:
         side_streams: Sequence[int],
         ring_address: int,
         ring_size: int,
+        max_batch: int,
+        kernel_blocks: int,
         /,
     ) -> None: ...
     def copy(self, ticket: int, route: int, spans: NDArray[np.uint64], /) -> int: ...

@@ -4,38 +4,55 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import os
+import weakref
 from collections.abc import Callable
 
 import anyio
 
 from kvflow._native import copy as native
-from kvflow.devices.device import Done
+from kvflow.devices.device import Device, Done
 from kvflow.errors import DeviceError
 
 CLOSE_SECONDS = 10.0
 """How long closing a device waits for work in flight."""
 
+# The devices that must not be collected, not even as the interpreter exits: that would unmap
+# memory under a running copy, or wait for threads that hang or that a fork has left behind.
+_in_use: set[Completions] = set()
+native.keep_forever(_in_use)
+_open: weakref.WeakSet[Completions] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: _in_use.update(_open))
+
 
 class Completions:
-    """The work in flight on one device. `judge` gives the error, if any, of a worker's status."""
+    """The work in flight on `device`. `judge` gives the error, if any, of a worker's status.
 
-    def __init__(self, judge: Callable[[int], DeviceError | None] = lambda _: None) -> None:
+    The loop must be running when it is made, but not when work starts.
+    """
+
+    def __init__(
+        self, device: Device, judge: Callable[[int], DeviceError | None] = lambda _: None
+    ) -> None:
         try:
             self.queue = native.Completions()
         except RuntimeError as error:
             raise DeviceError(f"cannot open the device ({error}); raise `ulimit -n`") from None
+        self._device = device
         self._judge = judge
         self._tickets = itertools.count()
         self.waiting: dict[int, Done] = {}
         self._idle: anyio.Event | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.queue.descriptor, self._deliver)
+        _open.add(self)
 
     def new_ticket(self) -> int:
         return next(self._tickets)
 
     def expect(self, ticket: int, done: Done) -> None:
         self.waiting[ticket] = done
+        _in_use.add(self)
 
     async def wait_until_idle(self) -> None:
         """Returns after CLOSE_SECONDS at the latest."""
@@ -50,6 +67,7 @@ class Completions:
         self._deliver()
         for ticket in list(self.waiting):
             self._finish(ticket, native.ABANDONED)
+        _open.discard(self)
 
     def _deliver(self) -> None:
         for ticket, status in self.queue.take():
@@ -65,9 +83,11 @@ class Completions:
             self._loop.call_exception_handler(
                 {"message": "a kvflow completion callback failed", "exception": error}
             )
-        if self._idle is not None and not self.waiting:
-            self._idle.set()
-            self._idle = None
+        if not self.waiting:
+            _in_use.discard(self)
+            if self._idle is not None:
+                self._idle.set()
+                self._idle = None
 
     def _error(self, status: int) -> DeviceError | None:
         if status == native.ABANDONED:

@@ -42,7 +42,7 @@ class CpuDevice:
         self._memories = Memories()
 
     def open(self) -> None:
-        completions = Completions()
+        completions = Completions(self)
         try:
             self._workers = completions, start_copy_threads(completions)
         except BaseException:
@@ -50,7 +50,7 @@ class CpuDevice:
             raise
 
     def allocate(self, size: int) -> Memory:
-        return self._memories.add(BackedMemory(HostBacking(size), size))
+        return self._memories.keep(BackedMemory(HostBacking(size), size))
 
     def allocate_host(self, size: int) -> Memory:
         return self.allocate(size)

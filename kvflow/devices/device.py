@@ -1,4 +1,7 @@
-"""The one interface behind `cuda`, `cpu` and `meta`. Every call is made on the loop's thread."""
+"""The one interface behind `cuda`, `cpu` and `meta`.
+
+Calls are made on the loop's thread. Only `open` and `aclose` need the loop to be running.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,10 @@ class Memory(Protocol):
     def size(self) -> int: ...
 
     def resize(self, size: int) -> None:
-        """Map or unmap at the end, all or nothing. May be called from a worker thread."""
+        """Map or unmap at the end, all or nothing. May be called from a worker thread.
+
+        Size 0 gives all of the memory back. No copy or kernel may be using what is unmapped.
+        """
 
     def view(
         self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str

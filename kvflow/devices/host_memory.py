@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,15 @@ from numpy.typing import NDArray
 
 from kvflow._native import copy as native
 from kvflow.devices.device import ArrayView, Stream
-from kvflow.devices.memory import check_size
+from kvflow.devices.memory import beyond_reach, check_size
 from kvflow.devices.views import Region, dense_strides
 from kvflow.errors import DeviceError, InvalidArgumentError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _UNCHECKED_BYTES = 1 << 16  # Asking reads several files, which a growing table should not wait for.
+_ADDRESS_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+_EMPTY_ADDRESSES = range(16 << 40, 80 << 40, 1 << 40)  # Far from the heap and the libraries.
+_places = itertools.cycle(_EMPTY_ADDRESSES)
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -59,16 +64,30 @@ def check_available(size: int) -> None:
         )
 
 
+def _out_of_addresses(size: int, cause: Exception) -> DeviceError:
+    return DeviceError(
+        f"cannot reserve {size:,} bytes of addresses ({cause}); ask for a smaller size, or raise "
+        "`ulimit -v`, `ulimit -d` or the kernel's overcommit limit"
+    )
+
+
 def _reserve(size: int) -> native.Mapping:
-    """Addresses for all of the machine's memory, or for `size` where address space is capped."""
-    with contextlib.suppress(RuntimeError):
-        return native.Mapping(_physical_bytes())
+    """Addresses for all of the machine's memory.
+
+    Where addresses are rationed, only for `size`, at a place with room to extend them later.
+    """
+    if all(resource.getrlimit(limit)[0] == resource.RLIM_INFINITY for limit in _ADDRESS_LIMITS):
+        with contextlib.suppress(RuntimeError):
+            return native.Mapping(_physical_bytes(), 0)
     try:
-        return native.Mapping(size)
+        for _ in _EMPTY_ADDRESSES:
+            mapping = native.Mapping(size, place := next(_places))
+            if mapping.address == place:
+                return mapping
+            del mapping
+        return native.Mapping(size, 0)
     except RuntimeError as error:
-        raise DeviceError(
-            f"cannot reserve {size:,} bytes of addresses ({error}); raise `ulimit -v`"
-        ) from None
+        raise _out_of_addresses(size, error) from None
 
 
 class HostBacking:
@@ -79,6 +98,15 @@ class HostBacking:
         if pinned:
             self._mapping.hide_from_forks()
         self.address = self._mapping.address
+        self.reserved = self._mapping.reserved
+
+    def reserve(self, size: int) -> None:
+        if size > _physical_bytes():
+            raise beyond_reach(size, _physical_bytes())
+        try:
+            self._mapping.extend(size)
+        except RuntimeError as error:
+            raise _out_of_addresses(size, error) from None
         self.reserved = self._mapping.reserved
 
     def grow(self, size: int, new_size: int) -> None:
@@ -98,7 +126,10 @@ class HostBacking:
 def zeroed_table(size: int) -> NDArray[np.uint8]:
     check_size(size)
     check_available(size)
-    return np.zeros(size, np.uint8)
+    try:
+        return np.zeros(size, np.uint8)
+    except MemoryError as error:
+        raise _out_of_addresses(size, error) from None
 
 
 def range_error(size: int) -> InvalidArgumentError:

@@ -6,6 +6,8 @@ import threading
 import weakref
 from typing import Protocol
 
+import attrs
+
 from kvflow.devices.device import ArrayView
 from kvflow.devices.views import Region
 from kvflow.errors import DeviceError, InvalidArgumentError
@@ -16,11 +18,22 @@ def check_size(size: int) -> None:
         raise InvalidArgumentError(f"a size in bytes cannot be negative; got {size}")
 
 
+def beyond_reach(size: int, most: int) -> DeviceError:
+    return DeviceError(
+        f"cannot take {size:,} bytes: this memory can never hold more than {most:,}; "
+        "ask for a smaller size"
+    )
+
+
 class Backing(Protocol):
     """Reserved addresses, and the means to put memory behind them."""
 
     address: int
     reserved: int
+
+    def reserve(self, size: int) -> None:
+        """Make `reserved` at least this, or raise DeviceError."""
+        raise beyond_reach(size, self.reserved)
 
     def grow(self, size: int, new_size: int) -> None:
         """All or nothing. The new bytes are zero."""
@@ -56,9 +69,9 @@ class BackedMemory:
             kept_open = self._open_region()
             try:
                 if size > self._backing.reserved:
-                    raise DeviceError(
-                        f"cannot take {size:,} bytes: this memory can never hold more than "
-                        f"{self._backing.reserved:,}; ask for a smaller size"
+                    self._backing.reserve(size)
+                    self.region = self.region and attrs.evolve(
+                        self.region, size=self._backing.reserved
                     )
                 if size > self.size:
                     self._backing.grow(self.size, size)
@@ -87,12 +100,19 @@ class Memories:
 
     def __init__(self) -> None:
         self._live: weakref.WeakSet[BackedMemory] = weakref.WeakSet()
+        self._kept: list[BackedMemory] = []
         self._lock = threading.Lock()
 
     def add(self, memory: BackedMemory) -> BackedMemory:
         with self._lock:
             self._live.add(memory)
         return memory
+
+    def keep(self, memory: BackedMemory) -> BackedMemory:
+        """As `add`, for memory that copies name by address alone: only closing frees it."""
+        with self._lock:
+            self._kept = [memory, *(other for other in self._kept if other.region)]
+        return self.add(memory)
 
     def close(self) -> list[object]:
         """Close them all. They stay mapped for as long as the returned list holds them."""

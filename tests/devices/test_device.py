@@ -1,16 +1,21 @@
 """What every device that holds bytes must do."""
 
 import asyncio
+import ctypes
 import gc
+import mmap
+import time
 
 import anyio
 import numpy as np
 import pytest
+import standin
 import uvloop
 from device_kit import GIB, KIB, MIB, copy, fence, noise, opened, pages, read, write
 from view_bytes import read_bytes, read_view, write_bytes, write_view
 
 from kvflow.devices.device import Route
+from kvflow.devices.selection import select_device
 from kvflow.errors import DeviceError, InvalidArgumentError
 
 
@@ -213,3 +218,46 @@ def test_copies_complete_under_uvloop(device_name):
             return read(destination, 0, MIB)
 
     assert uvloop.run(round_trip()) == noise(MIB)
+
+
+def resident_pages(address, size):
+    states = np.zeros(size // mmap.PAGESIZE, np.uint8)
+    arguments = ctypes.c_void_p(address), ctypes.c_size_t(size), ctypes.c_void_p(states.ctypes.data)
+    assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return int((states & 1).sum())
+
+
+@pytest.mark.parametrize("kind", ["allocate", "allocate_host"])
+async def test_size_zero_gives_all_memory_back_and_an_old_view_works_again(device, kind):
+    size = 5 * MIB + 7
+    memory = getattr(device, kind)(size)
+    view = memory.view(0, (size,), (1,), "uint8")
+    for _ in range(2):
+        write_bytes(view, 0, noise(size))
+        memory.resize(0)
+        if view.__dlpack_device__()[0] == 1 or standin.is_active():
+            assert resident_pages(memory.address, 6 * MIB) == 0
+        memory.resize(size)
+        assert memory.address == view.address
+        assert not read_bytes(view, 0, size).any()
+
+
+def test_work_starts_and_runs_between_turns_of_the_loop(device_name):
+    device, ended = select_device(device_name), []
+
+    async def open_it():
+        device.open()
+
+    with asyncio.Runner() as runner:
+        runner.run(open_it())
+        source, destination = ends_of(device, Route.DEVICE_TO_HOST, MIB)
+        write(source, 0, b"\1" * MIB)
+        device.mirror(8).upload(np.array([[0, 8]]), None)
+        started = device.fence(None, ended.append)
+        spans = np.array(pages(source, destination, 1, MIB), np.uint64)
+        started += device.copy(Route.DEVICE_TO_HOST, spans, ended.append)
+        while read(destination, 0, MIB) != b"\1" * MIB:
+            time.sleep(0.001)
+        assert not ended
+        runner.run(device.aclose())
+    assert ended == [None] * started

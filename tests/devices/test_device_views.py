@@ -3,10 +3,12 @@
 import gc
 import weakref
 
+import attrs
 import numpy as np
 import pytest
 from device_kit import KIB, opened, read
 
+from kvflow.devices.views import describe_tensor
 from kvflow.errors import InvalidArgumentError
 from kvflow.model import DTYPE_BITS
 
@@ -60,7 +62,7 @@ def test_an_export_keeps_the_memory_for_exactly_as_long_as_it_lives(memory, expo
 
 
 def test_a_copy_is_refused_rather_than_aliased(memory):
-    with pytest.raises(BufferError, match="in place"):
+    with pytest.raises(BufferError, match="copy"):
         np.from_dlpack(memory.view(0, (8,), (1,), "uint8"), copy=True)
 
 
@@ -78,3 +80,57 @@ def test_a_copy_is_refused_rather_than_aliased(memory):
 def test_an_impossible_view_is_refused(memory, layout):
     with pytest.raises(InvalidArgumentError):
         memory.view(*layout)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [*WIDTHS.items(), ("float64", 8)])
+def test_a_strided_torch_tensor_is_described_in_place(dtype, width):
+    torch = pytest.importorskip("torch")
+    tensor = torch.empty(4, 6, dtype=getattr(torch, dtype))[1:, ::2]
+    described = describe_tensor(tensor)
+    assert (described.address, described.shape) == (tensor.data_ptr(), (3, 3))
+    assert described.strides == (6 * width, 2 * width)
+    assert (described.dtype, described.device, described.writable) == (dtype, "cpu", True)
+
+
+def test_a_description_keeps_its_array_and_says_if_it_is_read_only():
+    array = np.arange(8, dtype=np.int32)
+    alive, address = weakref.ref(array), array.ctypes.data
+    array.flags.writeable = False
+    described = describe_tensor(array[::-2])
+    del array
+    assert (described.address, described.strides) == (address + 28, (-8,))
+    assert not described.writable
+    assert alive() is not None
+    del described
+    assert alive() is None
+
+
+async def test_our_own_views_are_described(device_name):
+    async with opened(device_name) as device:
+        view = device.allocate(KIB).view(16, (2, 3), (64, 2), "bfloat16")
+        described = describe_tensor(view)
+        assert attrs.astuple(described)[:-1] == (
+            view.address, (2, 3), (64, 2), "bfloat16", device_name, True
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("thing", "cause"),
+    [
+        (None, "NoneType is not a tensor"),
+        (bytearray(4), "bytearray is not a tensor"),
+        (np.array(["text"]), "cannot be shared"),
+        (np.zeros(2, ">i4"), "cannot be shared"),
+        (np.zeros(2, np.complex64), "complex64"),
+    ],
+)
+def test_what_is_no_tensor_of_numbers_is_refused(thing, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        describe_tensor(thing)
+
+
+def test_a_torch_tensor_without_strided_memory_is_refused():
+    torch = pytest.importorskip("torch")
+    for tensor in (torch.empty(2, device="meta"), torch.eye(2).to_sparse()):
+        with pytest.raises(InvalidArgumentError, match="cannot be shared"):
+            describe_tensor(tensor)

@@ -16,7 +16,7 @@ using namespace kvflow::copy;
 // The stand-in driver, linked in so that its threads are watched too.
 extern "C" {
 int cuGetProcAddress_v2(const char*, void**, int, uint64_t, void*);
-int64_t standin_stream_create();
+int64_t standin_stream_create(int64_t blocking);
 int64_t standin_live(const char*);
 int64_t standin_take_violations(char*, int64_t);
 void standin_reset();
@@ -110,11 +110,11 @@ void stress_cuda(std::vector<char>& from, std::vector<char>& to) {
     call("cuMemHostRegister", static_cast<void*>(bytes->data()), bytes->size(), 0u);
   }
   std::array<Stream, 3> callers;
-  for (Stream& stream : callers) stream = reinterpret_cast<Stream>(standin_stream_create());
+  for (Stream& stream : callers) stream = reinterpret_cast<Stream>(standin_stream_create(0));
 
   const auto completions = std::make_shared<Completions>();
   CudaCopier copier(Driver(lookup, context), completions, std::make_shared<Pieces>(), sides,
-                    address_of(ring), ring.size());
+                    address_of(ring), ring.size(), {.batch = 2, .kernel_blocks = 1});
   size_t turn = 0;
   churn(*completions, from, to, 200 << 10, 600, [&](Ticket ticket, const std::vector<Span>& spans) {
     const Stream caller = callers[++turn % callers.size()];

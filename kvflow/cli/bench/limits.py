@@ -55,7 +55,7 @@ def memory_limit(device: Device, host: Memory) -> Iterator[Limit]:
         if device.name == "cpu":
             method, copy = "one memcpy", ctypes.memmove
         else:
-            method = "one cuMemcpy, pinned"
+            method = "plain cuMemcpy, pinned"
             copy = stack.enter_context(_cuda_copy(int(device.name.removeprefix("cuda:"))))
         down = partial(copy, host.address, own.address, host.size)
         up = partial(copy, own.address, host.address, host.size)
@@ -68,13 +68,16 @@ def _cuda_copy(ordinal: int) -> Iterator[Callable[[int, int, int], None]]:
     from cuda.bindings import driver
 
     from kvflow.devices.cuda.context import Gpu
+    from kvflow.devices.cuda.memory import HOST_PIECE_BYTES
 
     gpu = Gpu(ordinal)
     context = gpu.retain()
 
     def copy(target: int, source: int, size: int) -> None:
         with gpu.current(context):
-            gpu.call(driver.cuMemcpy, target, source, size)
+            for at in range(0, size, HOST_PIECE_BYTES):  # No copy may span two registrations.
+                piece = min(HOST_PIECE_BYTES, size - at)
+                gpu.call(driver.cuMemcpy, target + at, source + at, piece)
             gpu.call(driver.cuStreamSynchronize, 0)
 
     try:

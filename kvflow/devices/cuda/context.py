@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from cuda.bindings import driver
 
 from kvflow._native import copy as native
+from kvflow.devices.cuda import watchdog
 from kvflow.devices.device import Stream
 from kvflow.errors import DeviceError, InvalidArgumentError
 
@@ -20,7 +21,11 @@ _OUT_OF_MEMORY = 2
 _BAD_STREAM = (201, 400)  # An invalid context or handle.
 # The statuses after which the driver's manual says that the context cannot be used again.
 _STICKY = frozenset((4, 214, 220, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911, 999))
+# The legacy stream answers 906 while any blocking stream captures.
+_CAPTURING = (native.CAPTURING, 900, 901, 904, 905, 906)
 _FIRST_POINTER = 4096
+
+_Result = TypeVar("_Result")
 
 
 def status_name(status: int) -> str:
@@ -31,7 +36,11 @@ def status_name(status: int) -> str:
 
 
 def stream_handle(stream: Stream) -> int:
-    """The driver's handle of a caller's stream."""
+    """The driver's handle of a caller's stream.
+
+    Every default stream becomes the legacy one. The per-thread handle, 2, would name the stream of
+    our thread and not the engine's, whereas the legacy stream is ordered with that of every thread.
+    """
     if stream is None:
         return 0
     handle = stream
@@ -45,7 +54,7 @@ def stream_handle(stream: Stream) -> int:
         number = operator.index(handle)
         # 0, 1 and 2 name default streams. Any other handle is a pointer that the driver follows.
         if not isinstance(handle, bool) and (0 <= number <= 2 or _FIRST_POINTER <= number < 2**64):
-            return number
+            return number if number > 2 else 0
     raise InvalidArgumentError(
         f"{stream!r} is not a CUDA stream; give a stream's handle, an object with "
         "__cuda_stream__, or None for the default stream"
@@ -60,6 +69,11 @@ class Gpu:
         self.name = f"cuda:{ordinal}"
         self.failure: DeviceError | None = None
         self.pieces = native.Pieces()
+        self._silent = False
+        self.watched(self._inspect)
+
+    def _inspect(self) -> None:
+        ordinal = self.ordinal
         try:
             status = driver.cuInit(0)[0]
         except RuntimeError as error:
@@ -97,14 +111,35 @@ class Gpu:
     def call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
         """The first result of a driver call that must succeed."""
         status, *results = function(*arguments)
+        watchdog.note_answer()
         if status:
             raise self.error(int(status), function.__name__)
         return results[0] if results else None
 
+    def watched(
+        self, work: Callable[[], _Result], undo: Callable[[_Result], None] | None = None
+    ) -> _Result:
+        """Do `work`, which calls the driver. If that falls silent, the GPU counts as lost."""
+        try:
+            return watchdog.watched(work, undo, wait=not self._silent)
+        except TimeoutError:
+            self._silent = True
+            self.failure = self.failure or DeviceError(
+                f"the driver of {self.name} has not answered in {watchdog.SILENCE_SECONDS:g} "
+                "seconds; look for a kernel or a collective that never ends, and restart"
+            )
+            raise DeviceError(*self.failure.args) from None
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise DeviceError(*self.failure.args)
+
     def error(self, status: int, action: str) -> DeviceError:
         if status in _STICKY:
             return self.fail(status)
-        remedy = "; ask for a smaller size, or free memory" if status == _OUT_OF_MEMORY else ""
+        remedy = ""
+        if status == _OUT_OF_MEMORY:
+            remedy = "; ask for a smaller size, free memory, or raise `ulimit -v`"
         return DeviceError(f"{action} failed on {self.name} with {status_name(status)}{remedy}")
 
     def stream_error(self, status: int, action: str) -> DeviceError | InvalidArgumentError:
@@ -114,9 +149,10 @@ class Gpu:
                 f"the stream is not a live stream of {self.name} ({status_name(status)}); "
                 "give one that was made on that GPU"
             )
-        if status == native.CAPTURING:
+        if status in _CAPTURING:
             return InvalidArgumentError(
-                "the stream is capturing a CUDA graph; call kvflow before or after the capture"
+                "the stream is capturing a CUDA graph, or is the default stream while another "
+                "captures; call kvflow before or after the capture"
             )
         return self.error(status, action)
 
@@ -138,10 +174,15 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self, context: int) -> Iterator[None]:
+        """Also relaxes this thread's capture mode, or a call could break any thread's graph."""
         self.call(driver.cuCtxPushCurrent, context)
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        refused, found = driver.cuThreadExchangeStreamCaptureMode(relaxed)
         try:
             yield
         finally:
+            if not refused:
+                driver.cuThreadExchangeStreamCaptureMode(found)
             driver.cuCtxPopCurrent()
 
     def create_stream(self) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import threading
 import weakref
 
@@ -15,17 +17,29 @@ from kvflow._native import copy as native
 from kvflow.devices.completions import Completions
 from kvflow.devices.cpu import copy_on_host, start_copy_threads
 from kvflow.devices.cuda.context import Gpu, stream_handle
-from kvflow.devices.cuda.kernel import GPU_ROUTES, adopt_kernel
+from kvflow.devices.cuda.kernel import GPU_ROUTES, adopt_kernel, kernel_blocks
 from kvflow.devices.cuda.memory import DeviceBacking, PinnedBacking
 from kvflow.devices.device import ArrayView, Done, Memory, Mirror, Route, Spans, Stream
 from kvflow.devices.host_memory import range_error, zeroed_table
 from kvflow.devices.memory import BackedMemory, Memories
 from kvflow.devices.views import Region, dense_strides
-from kvflow.errors import DeviceError
+from kvflow.errors import ConfigError, DeviceError
 
 RING_BYTES = 32 << 20
 UPLOAD_SECONDS = 10.0
 """How long an upload waits for room in the ring, when the GPU is that far behind."""
+MAX_BATCH = 1024
+"""Copies in one cuMemcpyBatchAsync. Driver 580 is reported to crash on 51,828."""
+
+
+def _max_batch() -> int:
+    text = os.environ.get("KVFLOW_CUDA_MAX_BATCH", "").strip() or str(MAX_BATCH)
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise ConfigError(
+            f"KVFLOW_CUDA_MAX_BATCH must be a number of copies, not {text!r}; "
+            "give 0 to turn batched copies off, or unset it"
+        )
+    return max(1, int(text))
 
 
 @attrs.frozen
@@ -54,6 +68,19 @@ class CudaDevice:
         return self._gpu.failure
 
     def open(self) -> None:
+        max_batch = _max_batch()
+        with contextlib.ExitStack() as undo:
+            completions = Completions(self, self._judge)
+            undo.callback(completions.close)
+            host = start_copy_threads(completions)
+            undo.callback(host.stop)
+            self._workers = self._gpu.watched(
+                lambda: self._start(completions, host, max_batch), undo=self._free
+            )
+            self._copier = self._workers.cuda
+            undo.pop_all()
+
+    def _start(self, completions: Completions, host: native.HostCopier, max_batch: int) -> _Workers:
         gpu = self._gpu
         with contextlib.ExitStack() as undo:
             context = gpu.retain()
@@ -65,38 +92,45 @@ class CudaDevice:
                     handles.callback(driver.cuStreamDestroy, streams[-1])
                 ring = BackedMemory(PinnedBacking(gpu, RING_BYTES), RING_BYTES)
                 handles.callback(ring.close)
-
-                def judge(status: int) -> DeviceError | None:
-                    if cuda.failure or gpu.failure is not None:
-                        return gpu.fail(cuda.failure)
-                    return gpu.error(status, "a copy") if status else None
-
-                completions = Completions(judge)
-                undo.callback(completions.close)
-                host = start_copy_threads(completions)
-                undo.callback(host.stop)
-                cuda = native.CudaCopier(
-                    gpu.entry_point,
-                    context,
-                    completions.queue,
-                    gpu.pieces,
-                    streams,
-                    ring.address,
-                    ring.size,
-                )
+                try:
+                    cuda = native.CudaCopier(
+                        gpu.entry_point,
+                        context,
+                        completions.queue,
+                        gpu.pieces,
+                        streams,
+                        ring.address,
+                        ring.size,
+                        max_batch,
+                        kernel_blocks(gpu),
+                    )
+                except DeviceError:
+                    raise
+                except RuntimeError as error:
+                    raise DeviceError(
+                        f"cannot start a thread ({error}); raise `ulimit -u`"
+                    ) from None
                 handles.callback(cuda.stop)
                 self.kernel_page_bytes = adopt_kernel(gpu, cuda, handles)
-                self._workers = _Workers(completions, host, cuda, context, handles.pop_all())
+                workers = _Workers(completions, host, cuda, context, handles.pop_all())
             undo.pop_all()
+        return workers
+
+    def _judge(self, status: int) -> DeviceError | None:
+        if self._copier.failure or self._gpu.failure is not None:
+            return self._gpu.fail(self._copier.failure)
+        return self._gpu.error(status, "a copy") if status else None
 
     def allocate(self, size: int) -> Memory:
-        return self._allocate(size, self._gpu.total_bytes)
+        return self._memories.keep(self._device_memory(size, self._gpu.total_bytes))
 
     def allocate_host(self, size: int) -> Memory:
-        return self._memories.add(BackedMemory(PinnedBacking(self._gpu, size), size))
+        return self._memories.keep(BackedMemory(PinnedBacking(self._gpu, size), size))
 
     def mirror(self, size: int) -> Mirror:
-        return CudaMirror(self, zeroed_table(size), self._allocate(size, size))
+        return CudaMirror(
+            self, zeroed_table(size), self._memories.add(self._device_memory(size, size))
+        )
 
     def copy(self, route: Route, spans: Spans, done: Done) -> bool:
         workers = self._working()
@@ -154,9 +188,11 @@ class CudaDevice:
             in_use = self._memories.close()
             in_use.extend(workers.completions.waiting.values())
             if workers.cuda.idle:
-                workers.cuda.stop()
+                with contextlib.suppress(DeviceError):
+                    self._gpu.watched(workers.cuda.stop)
                 workers.completions.close()
-                self._free(workers, in_use)
+                with contextlib.suppress(DeviceError):
+                    self._gpu.watched(lambda: self._free(workers, in_use))
             else:
                 # Work on a GPU cannot be cancelled, so its memory goes only when it does end.
                 workers.completions.close()
@@ -164,21 +200,20 @@ class CudaDevice:
                     target=self._free, args=(workers, in_use), name="kvflow-close", daemon=True
                 ).start()
 
-    def _free(self, workers: _Workers, in_use: list[object]) -> None:
+    def _free(self, workers: _Workers, in_use: list[object] | None = None) -> None:
         workers.cuda.stop()
-        in_use.clear()
+        if in_use:
+            in_use.clear()
         with contextlib.suppress(DeviceError), self._gpu.current(workers.context):
             workers.handles.close()
         workers.handles.close()  # What is left if a failed context could not be made current.
         self._gpu.release()
 
-    def _allocate(self, size: int, reserved: int) -> BackedMemory:
-        backing = DeviceBacking(self._gpu, reserved)
-        return self._memories.add(BackedMemory(backing, size, self._gpu.ordinal))
+    def _device_memory(self, size: int, reserved: int) -> BackedMemory:
+        return BackedMemory(DeviceBacking(self._gpu, reserved), size, self._gpu.ordinal)
 
     def _working(self) -> _Workers:
-        if self._gpu.failure is not None:
-            raise DeviceError(*self._gpu.failure.args)
+        self._gpu.check()
         if self._workers is None:
             raise DeviceError(f"{self.name} is not open")
         return self._workers

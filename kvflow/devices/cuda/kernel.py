@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kvflow._native import copy as native
 from kvflow.devices.cuda.context import Gpu
 from kvflow.devices.cuda.memory import DeviceBacking, PinnedBacking
+from kvflow.devices.cuda.watchdog import note_answer
 from kvflow.devices.device import Route, Spans
 from kvflow.devices.memory import BackedMemory
 from kvflow.errors import DeviceError
@@ -23,6 +24,14 @@ _PAGES = 64
 _TRIAL_BYTES = _PAGES * PAGE_SIZES[-1]
 _REPEATS = 3
 _WORTHWHILE = 0.9  # A kernel takes cores from the model, so a tie goes to the driver.
+_MOST_BLOCKS = 8
+_MULTIPROCESSORS_PER_BLOCK = 16
+
+
+def kernel_blocks(gpu: Gpu) -> int:
+    """A block takes one multiprocessor at most, so a running model keeps 15 in 16."""
+    share = gpu.attribute("MULTIPROCESSOR_COUNT") // _MULTIPROCESSORS_PER_BLOCK
+    return max(1, min(share, _MOST_BLOCKS))
 
 
 @functools.cache
@@ -112,6 +121,7 @@ class _Trial:
         start = time.perf_counter()
         status = self._copier.copy_now(route, spans)
         seconds = time.perf_counter() - start
+        note_answer()
         self._copier.use_kernel(route, 0, 0)
         if status:
             raise self._gpu.error(status, "the copy kernel's trial")

@@ -6,12 +6,15 @@ import abc
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 from cuda.bindings import driver
 
 from kvflow.devices.cuda.context import Gpu
-from kvflow.devices.host_memory import HostBacking
+from kvflow.devices.cuda.watchdog import note_answer
+from kvflow.devices.host_memory import HostBacking, check_available
+from kvflow.devices.memory import Backing
 from kvflow.errors import DeviceError
 
 DEVICE_PIECE_BYTES = 64 << 20
@@ -22,45 +25,56 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-class _PieceBacking(abc.ABC):
+class _PieceBacking(Backing):
     """A piece comes and goes whole, so after a shrink the last may reach past the size."""
-
-    address: int
-    reserved: int
 
     def __init__(self, gpu: Gpu, granule: int, piece_bytes: int) -> None:
         self._gpu = gpu
         self._granule = granule
         self._piece_bytes = _round_up(piece_bytes, granule)
         self._edges = [0]
+        self._changing = threading.Lock()  # A change that was given up on may still be running.
         self._context = gpu.retain()  # A view may outlive the device.
 
     def grow(self, size: int, new_size: int) -> None:
-        kept, end = self._edges[-1], _round_up(new_size, self._granule)
-        with self._gpu.current(self._context):
-            try:
-                self._prepare(kept, end)
-                for start in range(kept, end, self._piece_bytes):
-                    length = min(self._piece_bytes, end - start)
-                    self._attach(self.address + start, length)
-                    self._gpu.pieces.add(self.address + start, length)
-                    self._edges.append(start + length)
-                self._zero(size, new_size, kept)
-            except BaseException:
-                self._drop_pieces(kept, end)
-                raise
+        self._gpu.check()
+        self._change(lambda: self._add_pieces(size, new_size))
 
     def shrink(self, size: int, new_size: int) -> None:
-        with self._gpu.current(self._context):
-            self._drop_pieces(new_size, self._edges[-1])
+        self._change(lambda: self._drop_pieces(new_size))
 
     def free(self) -> None:
-        with contextlib.suppress(DeviceError), self._gpu.current(self._context):
-            self._drop_pieces(0, 0)
-            self._unreserve()
-        self._gpu.release()
+        def work() -> None:
+            with contextlib.suppress(DeviceError), self._changing, self._gpu.current(self._context):
+                self._drop_pieces(0)
+                self._unreserve()
+            self._gpu.release()
 
-    def _drop_pieces(self, size: int, prepared: int) -> None:
+        with contextlib.suppress(DeviceError):
+            self._gpu.watched(work)
+
+    def _change(self, change: Callable[[], None]) -> None:
+        def work() -> None:
+            with self._changing, self._gpu.current(self._context):
+                change()
+
+        self._gpu.watched(work)
+
+    def _add_pieces(self, size: int, new_size: int) -> None:
+        kept, end = self._edges[-1], _round_up(new_size, self._granule)
+        self._check_room(end - kept)
+        try:
+            for start in range(kept, end, self._piece_bytes):
+                length = min(self._piece_bytes, end - start)
+                self._attach(self.address + start, length)
+                self._gpu.pieces.add(self.address + start, length)
+                self._edges.append(start + length)
+            self._zero(size, new_size, kept)
+        except BaseException:
+            self._drop_pieces(kept)
+            raise
+
+    def _drop_pieces(self, size: int) -> None:
         while len(self._edges) > 1 and (start := self._edges[-2]) >= size:
             piece = self.address + start, self._edges[-1] - start
             # A piece that will not go stays as slack, and is tried again by the next drop.
@@ -68,9 +82,9 @@ class _PieceBacking(abc.ABC):
                 self._gpu.error(status, "giving memory back")
                 if self._gpu.failure is None:
                     break
+            note_answer()
             self._gpu.pieces.remove(*piece)
             self._edges.pop()
-        self._unprepare(self._edges[-1], prepared)
 
     def _within_pieces(self, begin: int, end: int) -> Iterator[tuple[int, int]]:
         for start, stop in zip(self._edges, self._edges[1:], strict=False):
@@ -78,11 +92,7 @@ class _PieceBacking(abc.ABC):
                 yield self.address + max(start, begin), length
 
     @abc.abstractmethod
-    def _prepare(self, begin: int, end: int) -> None:
-        """Get a range ready to be attached, or refuse it early."""
-
-    @abc.abstractmethod
-    def _unprepare(self, begin: int, end: int) -> None: ...
+    def _check_room(self, size: int) -> None: ...
 
     @abc.abstractmethod
     def _attach(self, address: int, length: int) -> None: ...
@@ -115,23 +125,27 @@ class DeviceBacking(_PieceBacking):
         granule = gpu.call(driver.cuMemGetAllocationGranularity, self._properties, smallest)
         self.reserved = _round_up(max(reserved, 1), granule)
         super().__init__(gpu, granule, DEVICE_PIECE_BYTES)
+        self.address = gpu.watched(self._reserve_addresses, undo=self._free_at)
+
+    def _reserve_addresses(self) -> int:
         try:
-            with gpu.current(self._context):
-                self.address = int(gpu.call(driver.cuMemAddressReserve, self.reserved, 0, 0, 0))
+            with self._gpu.current(self._context):
+                return int(self._gpu.call(driver.cuMemAddressReserve, self.reserved, 0, 0, 0))
         except BaseException:
-            gpu.release()
+            self._gpu.release()
             raise
 
-    def _prepare(self, begin: int, end: int) -> None:
-        # Mapping until the GPU is full would make the engine's own allocations fail meanwhile.
-        if end - begin > (free := self._gpu.call(driver.cuMemGetInfo)):
-            raise DeviceError(
-                f"cannot take {end - begin:,} bytes on {self._gpu.name}, as only {free:,} are "
-                "free; ask for a smaller size, or free memory"
-            )
+    def _free_at(self, address: int) -> None:
+        self.address = address
+        self.free()
 
-    def _unprepare(self, begin: int, end: int) -> None:
-        pass
+    def _check_room(self, size: int) -> None:
+        # Mapping until the GPU is full would make the engine's own allocations fail meanwhile.
+        if size > (free := self._gpu.call(driver.cuMemGetInfo)):
+            raise DeviceError(
+                f"cannot take {size:,} bytes on {self._gpu.name}, as only {free:,} are free; "
+                "ask for a smaller size, or free memory"
+            )
 
     def _attach(self, address: int, length: int) -> None:
         handle = self._gpu.call(driver.cuMemCreate, length, self._properties, 0)
@@ -170,20 +184,28 @@ class PinnedBacking(_PieceBacking):
         self.address, self.reserved = self._host.address, self._host.reserved
         super().__init__(gpu, mmap.PAGESIZE, HOST_PIECE_BYTES)
 
-    def _prepare(self, begin: int, end: int) -> None:
-        if end > begin:
-            self._host.grow(begin, end)
+    def reserve(self, size: int) -> None:
+        self._host.reserve(size)
+        self.reserved = self._host.reserved
 
-    def _unprepare(self, begin: int, end: int) -> None:
-        if end > begin:
-            self._host.shrink(end, begin)
+    def _check_room(self, size: int) -> None:
+        check_available(size)
 
     def _attach(self, address: int, length: int) -> None:
+        start = address - self.address
         flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
-        self._gpu.call(driver.cuMemHostRegister, address, length, flags)
+        self._host.grow(start, start + length)
+        try:
+            self._gpu.call(driver.cuMemHostRegister, address, length, flags)
+        except BaseException:
+            self._host.shrink(start + length, start)
+            raise
 
     def _detach(self, address: int, length: int) -> int:
-        return int(driver.cuMemHostUnregister(address)[0])
+        start = address - self.address
+        if not (status := int(driver.cuMemHostUnregister(address)[0])):
+            self._host.shrink(start + length, start)
+        return status
 
     def _zero(self, begin: int, end: int, first_new: int) -> None:
         ctypes.memset(self.address + begin, 0, min(end, first_new) - begin)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kvflow.batch import Batch
 from kvflow.cache import Cache
 from kvflow.devices.device import Done, Memory
-from kvflow.devices.memory import BackedMemory
+from kvflow.devices.memory import BackedMemory, Backing
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, NoCache, Recurrent
 from kvflow.testing.device import GARBAGE, ControlledDevice
@@ -41,7 +41,7 @@ class Stream:
             self._queue.popleft()()
 
 
-class _Heap:
+class _Heap(Backing):
     """Memory that costs no system call."""
 
     def __init__(self, size: int) -> None:

@@ -127,19 +127,23 @@ class Driver:
         self.reset()
         self.configure(gpus=1)
         self.default_stream = Stream(0, self._buffers)
+        self.per_thread_stream = Stream(2, self._buffers)
+        """Another stream in each thread that uses it."""
 
     def configure(self, **settings):
         """Set any of these, before a device is selected.
 
         gpus; version (12040, 12080, 13000); total_bytes (96 GiB); host_pointers (1);
+        multiprocessors (132);
         kernel (0: cannot be loaded, 1: correct, 2: wrong); copy_microseconds and
         kernel_microseconds (added to each call's running time).
         """
         for name, value in settings.items():
             _control("set", name, value)
 
-    def stream(self):
-        return Stream(_control("stream_create"), self._buffers)
+    def stream(self, blocking=False):
+        """A blocking stream is ordered with the default one. Torch's own are not blocking."""
+        return Stream(_control("stream_create", blocking), self._buffers)
 
     def fail(self, call, nth=1, times=1, code=INVALID_VALUE):
         """Make the `nth` call from now fail, and the next `times - 1`. A batch fails half done."""
@@ -174,6 +178,10 @@ class Driver:
 
     def calls(self, call):
         return _control("calls", call)
+
+    def largest(self, what):
+        """The most copies in any "batch", or the most thread blocks in any "launch"."""
+        return _control("largest", what)
 
     def live_handles(self):
         """The count of each kind of live handle. Events are pooled until a device closes."""

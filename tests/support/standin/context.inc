@@ -4,6 +4,20 @@ static const auto kPrimary = reinterpret_cast<CUcontext>(0xC0DE0000);
 static thread_local std::vector<CUcontext> context_stack;
 static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
+// NVIDIA calls these "potentially unsafe", and gives no list. Ours has all that allocate or wait.
+static bool breaks_a_capture(const std::string& call) {
+  static const auto& unsafe =
+      *new std::set<std::string>{"cuMemAddressReserve", "cuMemAddressFree",  "cuMemCreate",
+                                 "cuMemRelease",        "cuMemMap",          "cuMemUnmap",
+                                 "cuMemSetAccess",      "cuMemHostRegister", "cuMemHostUnregister",
+                                 "cuModuleLoadData",    "cuModuleUnload",    "cuEventSynchronize",
+                                 "cuStreamSynchronize", "cuMemcpy"};
+  const bool forbidden = call == "cuCtxSynchronize" ||
+                         (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && unsafe.contains(call));
+  return forbidden &&
+         std::ranges::any_of(state.streams, [](const auto& one) { return one.second->capturing; });
+}
+
 CUresult standin::enter(Lock& lock, const std::string& call, Needs needs) {
   ++state.calls[call];
   state.changed.wait(lock, [&] { return !state.held_calls.contains(call); });
@@ -14,6 +28,9 @@ CUresult standin::enter(Lock& lock, const std::string& call, Needs needs) {
     if (state.context_references == 0) {
       return violation(call + " after the context was released", CUDA_ERROR_INVALID_CONTEXT);
     }
+  }
+  if (breaks_a_capture(call)) {
+    return violation(call + " broke a graph capture", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   }
   if (needs == kContext && state.sticky) return state.sticky;
   for (Fault& fault : state.faults) {
@@ -60,6 +77,9 @@ ENTRY(cuDeviceTotalMem, size_t* bytes, CUdevice) {
 ENTRY(cuDeviceGetAttribute, int* value, CUdevice_attribute attribute, CUdevice) {
   ENTER("cuDeviceGetAttribute", kNothing);
   *value = 0;
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) {
+    *value = state.settings["multiprocessors"];
+  }
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = 9;
   if (attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) *value = 1;
   if (attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) {

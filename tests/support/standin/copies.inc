@@ -23,6 +23,12 @@ static void launch(unsigned blocks, unsigned threads, const KernelSpan* spans, u
 
 using kvflow::copy::Span;
 
+constexpr size_t kCrashingBatch = 51'828;  // As reported of driver 580.
+
+static void note_size(const char* what, int64_t size) {
+  state.largest[what] = std::max(state.largest[what], size);
+}
+
 static bool usable(const std::vector<Span>& spans) {
   for (const Span& span : spans) {
     if (span.bytes == 0 || classify(span.source, span.bytes) == Kind::kUnusable ||
@@ -60,7 +66,7 @@ static CUresult enqueue_copies(Stream& stream, const std::vector<Span>& spans) {
   });
 }
 
-// Only the test harness calls this, between pageable memory and the device.
+// Only the test harness and the benchmark call this, between pageable memory and the device.
 ENTRY(cuMemcpy, CUdeviceptr destination, CUdeviceptr source, size_t bytes) {
   ENTER("cuMemcpy", kContext);
   auto mapped = [&](CUdeviceptr start) {
@@ -68,6 +74,11 @@ ENTRY(cuMemcpy, CUdeviceptr destination, CUdeviceptr source, size_t bytes) {
            classify(start + bytes - 1, 1) != Kind::kUnusable;
   };
   if (!mapped(source) && !mapped(destination)) return violation("a copy of unmapped memory");
+  for (const CUdeviceptr start : {source, destination}) {
+    if (classify(start, 1) == Kind::kPinned && classify(start, bytes) != Kind::kPinned) {
+      return violation("a copy leaves the registration that it starts in");
+    }
+  }
   std::memcpy(pointer(destination), pointer(source), bytes);
   return CUDA_SUCCESS;
 }
@@ -89,6 +100,8 @@ CUresult standin::copy_batch_13(CUdeviceptr* destinations, CUdeviceptr* sources,
       attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM || attributes->flags) {
     return violation("a batch is empty, or has the wrong attributes");
   }
+  if (count >= kCrashingBatch) return violation("a batch is large enough to crash the driver");
+  note_size("batch", count);
   FIND_STREAM(stream, handle);
   // Nothing promises that a batch which fails has not begun, so half of it has.
   std::vector<Span> spans;
@@ -144,6 +157,7 @@ ENTRY(cuLaunchKernel, CUfunction function, unsigned blocks, unsigned, unsigned, 
       threads == 0 || threads > 1024 || classify(table, count * sizeof(Span)) == Kind::kUnusable) {
     return violation("a launch has the wrong function, shape or arguments");
   }
+  note_size("launch", blocks);
   const auto* spans = static_cast<const Span*>(pointer(table));
   const unsigned copied = count - (state.settings["kernel"] == kKernelWrong);
   return enqueue_copies(*stream, {spans, spans + count}, "kernel_microseconds", [=] {

@@ -1,6 +1,7 @@
 // A libcuda.so.1 for tests, and the controls that Python has over it.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "copy/cuda_driver.h"
@@ -130,9 +131,14 @@ int64_t standin_take_violations(char* text, int64_t room) {
   return std::exchange(state.violations, {}).copy(text, room);
 }
 
-int64_t standin_stream_create() {
+int64_t standin_largest(const char* what) {
   Lock lock(state.mutex);
-  return create_stream(true);
+  return state.largest[what];
+}
+
+int64_t standin_stream_create(int64_t blocking) {
+  Lock lock(state.mutex);
+  return create_stream(true, blocking);
 }
 
 void standin_stream_hold(uint64_t handle, int64_t held) {

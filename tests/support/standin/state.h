@@ -28,7 +28,8 @@ struct Operation {
 };
 
 struct Stream {
-  bool callers = false;  // Made by a test, to play the engine's stream.
+  bool callers = false;   // Made by a test, to play the engine's stream.
+  bool blocking = false;  // Ordered with the legacy stream, in both directions.
   bool destroyed = false;
   bool capturing = false;
   std::shared_ptr<bool> gate;  // True once the latest hold is released.
@@ -48,12 +49,12 @@ struct Fault {
 };
 
 struct Books {
-  std::map<std::string, int64_t> settings = {{"gpus", 0},
-                                             {"version", 13000},
-                                             {"total_bytes", 96LL << 30},
-                                             {"host_pointers", 1},
-                                             {"kernel", kKernelAbsent}};
+  std::map<std::string, int64_t> settings = {
+      {"gpus", 0},          {"version", 13000},       {"total_bytes", 96LL << 30},
+      {"host_pointers", 1}, {"multiprocessors", 132}, {"kernel", kKernelAbsent}};
   std::map<std::string, int64_t> calls;
+  std::map<std::string, int64_t> largest;           // Of a batch, and of a launch.
+  std::map<uint64_t, uint64_t> per_thread_streams;  // By a number that no two threads share.
   std::set<std::string> held_calls;
   std::vector<Fault> faults;
   std::string violations;
@@ -93,7 +94,7 @@ CUresult enter(Lock& lock, const std::string& call, Needs needs);
   Lock lock(state.mutex);  \
   if (const CUresult refused = enter(lock, call, needs)) return refused
 
-uint64_t create_stream(bool callers);
+uint64_t create_stream(bool callers, bool blocking = false);
 Stream* find_stream(CUstream handle);
 void enqueue(Stream& stream, Operation operation);
 CUresult synchronize(Lock& lock, Stream& stream);

@@ -1,6 +1,6 @@
 // Streams, each run by a thread of its own, and events.
 
-constexpr uint64_t kDefaultStream = 1;
+constexpr uint64_t kLegacyStream = 1, kPerThreadStream = 2;
 
 static void serve(Stream& stream) {
   Lock lock(state.mutex);
@@ -25,27 +25,54 @@ static void serve(Stream& stream) {
   }
 }
 
-static void start_stream(uint64_t handle, bool callers) {
+static void start_stream(uint64_t handle, bool callers, bool blocking) {
   Stream& stream = *(state.streams[handle] = std::make_unique<Stream>());
   stream.callers = callers;
+  stream.blocking = blocking;
   stream.thread = std::thread(serve, std::ref(stream));
 }
 
-uint64_t standin::create_stream(bool callers) {
+uint64_t standin::create_stream(bool callers, bool blocking) {
   const uint64_t handle = new_handle();
-  start_stream(handle, callers);
+  start_stream(handle, callers, blocking);
   return handle;
+}
+
+static uint64_t per_thread_stream() {
+  static thread_local const uint64_t thread = new_handle();
+  uint64_t& handle = state.per_thread_streams[thread];
+  return handle ? handle : handle = create_stream(true, true);
 }
 
 Stream* standin::find_stream(CUstream stream) {
   uint64_t handle = reinterpret_cast<uint64_t>(stream);
-  if (handle <= 2) handle = kDefaultStream;
-  if (handle == kDefaultStream && !state.streams.contains(handle)) start_stream(handle, true);
+  if (handle == kPerThreadStream) handle = per_thread_stream();
+  if (handle == 0) handle = kLegacyStream;
+  if (handle == kLegacyStream && !state.streams.contains(handle)) start_stream(handle, true, false);
   const auto found = state.streams.find(handle);
   return found == state.streams.end() || found->second->destroyed ? nullptr : found->second.get();
 }
 
+static bool is_legacy(const Stream& stream) {
+  const auto legacy = state.streams.find(kLegacyStream);
+  return legacy != state.streams.end() && legacy->second.get() == &stream;
+}
+
+// The legacy stream cannot be used while a stream that it would wait for is capturing.
+static bool joins_a_capture(const Stream& stream) {
+  return is_legacy(stream) && std::ranges::any_of(state.streams, [](const auto& one) {
+           return one.second->blocking && one.second->capturing;
+         });
+}
+
 void standin::enqueue(Stream& stream, Operation operation) {
+  for (const auto& [handle, other] : state.streams) {
+    const bool ordered = is_legacy(stream) ? other->blocking : stream.blocking && is_legacy(*other);
+    if (!ordered || other->queue.empty()) continue;
+    auto ended = std::make_shared<bool>(false);
+    other->queue.push_back({.ended = ended});
+    stream.queue.push_back({.ready = [ended] { return *ended; }});
+  }
   stream.queue.push_back(std::move(operation));
   state.changed.notify_all();
 }
@@ -57,20 +84,17 @@ static std::shared_ptr<bool> mark(Stream& stream) {
 }
 
 static CUresult wait_for(Lock& lock, std::shared_ptr<bool> ended) {
-  for (const auto& [handle, stream] : state.streams) {
-    if (stream->capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
-      return violation("a wait broke another thread's graph capture");
-    }
-  }
   state.changed.wait(lock, [&] { return state.sticky ? state.running == 0 : *ended; });
   return state.sticky;
 }
 
 CUresult standin::synchronize(Lock& lock, Stream& stream) { return wait_for(lock, mark(stream)); }
 
-#define FIND_STREAM(stream, handle)           \
-  Stream* const stream = find_stream(handle); \
-  if (!stream) return CUDA_ERROR_INVALID_HANDLE
+#define FIND_STREAM(stream, handle)              \
+  Stream* const stream = find_stream(handle);    \
+  if (!stream) return CUDA_ERROR_INVALID_HANDLE; \
+  if (joins_a_capture(*stream))                  \
+  return violation("the legacy stream broke a graph capture", CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
 
 #define FIND_EVENT(event, handle)                                           \
   const auto event = state.events.find(reinterpret_cast<uint64_t>(handle)); \
@@ -94,7 +118,9 @@ ENTRY(cuStreamDestroy, CUstream handle) {
 
 ENTRY(cuStreamIsCapturing, CUstream handle, CUstreamCaptureStatus* status) {
   ENTER("cuStreamIsCapturing", kContext);
-  FIND_STREAM(stream, handle);
+  const Stream* const stream = find_stream(handle);
+  if (!stream) return CUDA_ERROR_INVALID_HANDLE;
+  if (joins_a_capture(*stream)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;  // Harmless, only here.
   *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }
