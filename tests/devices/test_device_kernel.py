@@ -86,3 +86,10 @@ async def test_it_copies_many_small_pages_exactly_and_leaves_the_rest(driver):
         for few_or_large in (pages(pool, host, 4, KIB), pages(pool, host, 64, 16 * KIB)):
             assert await copy(device, Route.DEVICE_TO_HOST, few_or_large) is None
         assert driver.calls("cuLaunchKernel") == launches + 2
+
+
+@pytest.mark.parametrize(("multiprocessors", "blocks"), [(148, 8), (58, 3), (8, 1)])
+async def test_it_leaves_the_model_most_multiprocessors(driver, multiprocessors, blocks):
+    driver.configure(kernel=CORRECT, multiprocessors=multiprocessors)
+    async with opened("cuda:0"):
+        assert driver.largest("launch") == blocks
