@@ -5,11 +5,12 @@ namespace {
 
 class Matcher {
  public:
-  Matcher(const Pages& pages, int block_tokens, const Sequence& sequence, int limit, bool copies)
+  Matcher(const PageDirectory& pages, const Sequence& sequence, int limit, bool copies)
       : pages_(pages),
+        layout_(pages.layout),
         tree_(pages.tree),
-        block_tokens_(block_tokens),
-        groups_(pages.groups.size()),
+        block_tokens_(layout_.block_tokens),
+        groups_(layout_.size()),
         sequence_(sequence),
         limit_(limit),
         copies_(copies),
@@ -21,11 +22,10 @@ class Matcher {
     // Not monotonic: a window or a snapshot may allow a length and forbid a shorter one.
     for (; blocks >= 0 && !hit_.tokens; --blocks) {
       int start = blocks * block_tokens_;
-      if (auto [node, length] = partial_after(blocks);
-          length && windows_allow(start + length, blocks)) {
+      if (auto [node, length] = partial_after(blocks); length && can_resume(start + length)) {
         hit_.tokens = start + length;
         hit_.partial = node;
-      } else if (blocks && states_allow(blocks - 1) && windows_allow(start, blocks)) {
+      } else if (blocks && can_resume(start)) {
         hit_.tokens = start;
       }
     }
@@ -54,53 +54,33 @@ class Matcher {
     return index < sequence_.stored.size() && sequence_.stored[index];
   }
 
-  bool available(int block, int group) const {
-    return in_memory(block, group) || in_store(block, group);
-  }
-
-  // Returns the most whole blocks that the full-attention groups allow.
+  // Returns the most whole blocks that the groups which keep every block allow.
   int measure_groups() {
     int blocks = std::min<int>(limit_ / block_tokens_,
                                std::max(hit_.path.size(), sequence_.stored.size() / groups_));
     for (int group = 0; group < groups_; ++group) {
-      const Group& kind = pages_.groups[group];
-      recurrent_ |= kind.recurrent;
-      if (kind.full()) {
-        int block = 0;
-        while (block < blocks && available(block, group)) ++block;
-        blocks = block;
-      } else if (kind.window) {
-        std::vector<int> run(blocks + 1);
-        for (int block = 0; block < blocks; ++block)
-          run[block + 1] = available(block, group) ? run[block] + 1 : 0;
-        runs_.emplace_back(group, std::move(run));
+      const bool full = layout_.groups[group].full();
+      const bool takes_memory = copies_ || !layout_.groups[group].state();
+      CachedBlocks& cached = cached_.emplace_back(blocks);
+      for (int block = 0; block < blocks; ++block) {
+        if (in_memory(block, group) ? takes_memory : in_store(block, group))
+          cached.add(block);
+        else if (full)
+          blocks = block;
       }
     }
     return blocks;
   }
 
-  bool windows_allow(int length, int blocks) const {
-    return std::ranges::all_of(runs_, [&](const auto& entry) {
-      const auto& [group, run] = entry;
-      BlockRange stale = pages_.groups[group].stale(length, block_tokens_);
-      int sinks = std::min(stale.begin, blocks);
-      return run[sinks] == sinks && run[blocks] >= blocks - stale.end;
-    });
-  }
-
-  bool states_allow(int block) const {
+  bool can_resume(int tokens) const {
     for (int group = 0; group < groups_; ++group) {
-      if (!pages_.groups[group].recurrent) continue;
-      if (in_memory(block, group) ? !copies_ : !in_store(block, group)) return false;
+      if (!layout_.kind(group).can_resume(layout_.at(tokens), cached_[group])) return false;
     }
     return true;
   }
 
   bool complete(NodeId node) const {
-    for (int group = 0; group < groups_; ++group) {
-      if (!pages_.usable(tree_.page(node, group))) return false;
-    }
-    return true;
+    return std::ranges::all_of(tree_.pages(node), [&](PageId id) { return pages_.usable(id); });
   }
 
   // The best start of one more block: its node, or none if a store has it, and its length.
@@ -110,10 +90,10 @@ class Matcher {
     if (room <= 0) return best;
     if (copies_ && root_ != kNoNode && blocks <= std::ssize(hit_.path)) {
       NodeId parent = blocks ? hit_.path[blocks - 1] : root_;
-      best = recurrent_ ? snapshot_under(parent, tokens(blocks, room))
-                        : closest_under(parent, tokens(blocks, room));
+      best = layout_.has_state() ? snapshot_under(parent, tokens(blocks, room))
+                                 : closest_under(parent, tokens(blocks, room));
     }
-    bool stored = !recurrent_ && best.second < room;
+    bool stored = !layout_.has_state() && best.second < room;
     for (int group = 0; group < groups_ && stored; ++group) stored = in_store(blocks, group);
     return stored ? std::pair{kNoNode, room} : best;
   }
@@ -140,23 +120,22 @@ class Matcher {
     return {kNoNode, 0};
   }
 
-  const Pages& pages_;
+  const PageDirectory& pages_;
+  const Layout& layout_;
   const PrefixTree& tree_;
   const int block_tokens_, groups_;
   const Sequence& sequence_;
   const int limit_;
   const bool copies_;
   const NodeId root_;
-  bool recurrent_ = false;
-  // For each window group: how many blocks in a row it has, up to each position.
-  std::vector<std::pair<int, std::vector<int>>> runs_;
+  std::vector<CachedBlocks> cached_;  // By group.
   Hit hit_;
 };
 
 }  // namespace
 
-Hit match(const Pages& pages, int block_tokens, const Sequence& sequence, int limit, bool copies) {
-  return Matcher(pages, block_tokens, sequence, std::min(limit, sequence.known()), copies).run();
+Hit match(const PageDirectory& pages, const Sequence& sequence, int limit, bool copies) {
+  return Matcher(pages, sequence, std::min(limit, sequence.known()), copies).run();
 }
 
 }  // namespace kvflow

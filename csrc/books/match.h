@@ -1,8 +1,7 @@
 // The longest prefix from which every group can resume.
 #pragma once
 
-#include "books/sequence.h"
-#include "pages/pages.h"
+#include "pages/directory.h"
 
 namespace kvflow {
 
@@ -13,7 +12,6 @@ struct Hit {
 };
 
 // With `copies` off, the hit needs no page in memory to be copied.
-Hit match(const Pages& pages, int block_tokens, const Sequence& sequence, int limit,
-          bool copies = true);
+Hit match(const PageDirectory& pages, const Sequence& sequence, int limit, bool copies = true);
 
 }  // namespace kvflow

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "pages/pages.h"
-
 namespace kvflow {
 namespace {
 
@@ -15,71 +13,71 @@ int discount_for(float worth) {
 
 }  // namespace
 
-// The lowest priority first, then the earliest epoch, then the least recently used.
-class Adaptive::Order final : public EvictionOrder {
- public:
-  Order(Adaptive& policy, Tier tier)
-      : links_{policy.table_, tier},
-        terms_(policy.terms_[tier]),
-        forecast_(policy.forecasts_[tier]) {}
-
-  void insert(PageId id) override {
-    const Page& page = links_.pages[id];
-    Term& term = terms_[id];
-    if (!forecast_)
-      term.filed = 0;
-    else if (links_.tier == kHost && page.on_device() && !page.leaving)
-      term.filed = forecast_->lru_due();  // A spare copy. It is ranked anew when the page leaves.
-    else
-      term.filed = std::max<uint32_t>(term.due, term.discounted ? 0 : forecast_->least_due());
-    queue(id)->second.push(id, links_);
-  }
-
-  void erase(PageId id) override {
-    auto [previous, next] = links_(id);
-    if (previous != kNoPage && next != kNoPage) return Queue<PageId>().erase(id, links_);
-    auto found = queues_.begin()->second.front == id ? queues_.begin() : queue(id);
-    found->second.erase(id, links_);
-    if (!found->second.empty()) return;
-    queues_.erase(found);
-    latest_ = queues_.end();
-  }
-
-  PageId victim() override { return queues_.empty() ? kNoPage : queues_.begin()->second.front; }
-
- private:
-  using Queues = std::map<uint64_t, Queue<PageId>>;
-
-  Queues::iterator queue(PageId id) {
-    uint64_t key = uint64_t{links_.pages[id].priority} << 32 | terms_[id].filed;
-    if (latest_ == queues_.end() || latest_->first != key) latest_ = queues_.try_emplace(key).first;
-    return latest_;
-  }
-
-  TierLinks links_;
-  PerPage<Term>& terms_;
-  const std::optional<Forecast>& forecast_;
-  Queues queues_;
-  Queues::iterator latest_ = queues_.end();  // Pages come and go in runs.
-};
-
-Adaptive::Adaptive(const Pages& pages, PageTable& table, int block_tokens)
-    : pages_(pages), table_(table), block_tokens_(block_tokens) {
-  for (int group = 0; group < std::ssize(pages.groups); ++group) {
-    const Group& kind = pages.groups[group];
-    (kind.full() ? full_bytes_ : kind.recurrent ? state_bytes_ : window_bytes_) += kind.page_bytes;
-    if (kind.full()) full_group_ = group;
+Adaptive::Adaptive(PageDirectory& pages)
+    : pages_(pages), layout_(pages.layout), block_tokens_(layout_.block_tokens) {
+  for (int group = 0; group < layout_.size(); ++group) {
+    const Group& one = layout_.groups[group];
+    (one.full() ? full_bytes_ : one.state() ? state_bytes_ : window_bytes_) += one.page_bytes;
+    if (one.full()) full_group_ = group;
   }
 }
 
-std::unique_ptr<EvictionOrder> Adaptive::make_order(Tier tier) {
-  return std::make_unique<Order>(*this, tier);
+Adaptive::Queues::iterator Adaptive::queue(PageId id, Tier tier) {
+  auto& [queues, latest] = orders_[tier];
+  uint64_t key = uint64_t{pages_[id].priority} << 32 | terms_[tier][id].filed;
+  if (latest == queues.end() || latest->first != key) latest = queues.try_emplace(key).first;
+  return latest;
+}
+
+void Adaptive::insert(PageId id, Tier tier) {
+  const Page& page = pages_[id];
+  const std::optional<Forecast>& forecast = forecasts_[tier];
+  Term& term = terms_[tier][id];
+  if (!forecast)
+    term.filed = 0;
+  else if (tier == kHost && page.on_device() && !page.leaving)
+    term.filed = forecast->lru_due();  // A spare copy. It is ranked anew when the page leaves.
+  else
+    term.filed = std::max<uint32_t>(term.due, term.discounted ? 0 : forecast->least_due());
+  queue(id, tier)->second.push(id, pages_.links(tier));
+}
+
+void Adaptive::erase(PageId id, Tier tier) {
+  auto& [queues, latest] = orders_[tier];
+  TierLinks links = pages_.links(tier);
+  auto [previous, next] = links(id);
+  if (previous != kNoPage && next != kNoPage) return Queue<PageId>().erase(id, links);
+  auto found = queues.begin()->second.front == id ? queues.begin() : queue(id, tier);
+  found->second.erase(id, links);
+  if (!found->second.empty()) return;
+  queues.erase(found);
+  latest = queues.end();
+}
+
+void Adaptive::allocated(std::span<const PageId> ids) {
+  for (PageId id : ids) {
+    for (auto& terms : terms_) terms.reset(id);
+    lags_.reset(id);
+  }
+}
+
+void Adaptive::published(const Sequence& sequence, BlockRange blocks) {
+  if (!disk_bytes_) return;
+  for (int group : layout_.block_groups) {
+    for (int block = blocks.begin; block < blocks.end; ++block)
+      lags_[sequence.holdings[group].pages[block]] = block_lag(sequence, block);
+  }
+}
+
+void Adaptive::snapshot_taken(const Sequence& sequence, PageId id) {
+  if (disk_bytes_) lags_[id] = block_lag(sequence, sequence.committed / block_tokens_ - 1);
+  rate_snapshot(sequence, sequence.snapshots.size() - 1);
 }
 
 // The host keeps what the device gives up, so it plans for the room of both.
 int64_t Adaptive::tier_bytes(int tier) const {
   if (tier == kDisk) return disk_bytes_;
-  const Pool& pool = pages_.pool(Tier(tier));
+  const Pool& pool = pages_.pools[tier];
   int64_t bytes = (pool.bound() - pool.first()) * pool.slab_bytes();
   return tier == kHost && bytes ? bytes + tier_bytes(kDevice) : bytes;
 }
@@ -89,10 +87,10 @@ Room Adaptive::room(int tier) const {
   int64_t bytes = 0, blocks = 0, bytes_in_use = 0;
   for (Tier holder : {kDevice, kHost}) {
     if (holder > tier && full_group_ >= 0) break;
-    for (int group = 0; group < std::ssize(pages_.groups); ++group) {
-      bytes += pages_.pool(holder).used(group) * pages_.groups[group].page_bytes;
-      bytes_in_use += pages_.in_use(holder, group) * pages_.groups[group].page_bytes;
-      if (group == full_group_) blocks += pages_.pool(holder).used(group);
+    for (int group = 0; group < layout_.size(); ++group) {
+      bytes += pages_.pools[holder].used(group) * layout_.groups[group].page_bytes;
+      bytes_in_use += pages_.counters[holder][group].in_use * layout_.groups[group].page_bytes;
+      if (group == full_group_) blocks += pages_.pools[holder].used(group);
     }
   }
   if (full_group_ < 0) blocks = pages_.tree.size();
@@ -104,8 +102,9 @@ Room Adaptive::room(int tier) const {
           tier == kDisk ? 0 : bytes_in_use / block_bytes};
 }
 
-void Adaptive::arrive(Sequence& sequence) {
+void Adaptive::arrived(Sequence& sequence) {
   if (sequence.dummy || !sequence.publishing) return;
+  if (!sequence.notes) sequence.notes = std::make_unique<Visits>();
   int cached = 0;
   for (int tier = 0; tier <= kDisk; ++tier) {
     cached += sequence.reused[tier];
@@ -117,7 +116,7 @@ void Adaptive::arrive(Sequence& sequence) {
         bytes / static_cast<float>(full_bytes_ ? full_bytes_ : window_bytes_ + state_bytes_);
     if (!forecast || !forecast->suits(blocks))
       forecast.emplace(block_tokens_, blocks, forecast ? forecast->latest_due() : 0);
-    forecast->arrive(sequence, sequence.visits[tier], cached / block_tokens_, room(tier),
+    forecast->arrive(sequence, visit_of(sequence, tier), cached / block_tokens_, room(tier),
                      pages_.now);
   }
 }
@@ -131,16 +130,15 @@ void Adaptive::extend(int tier, PageId id, uint32_t due, bool discounted) {
   term.discounted = discounted;
 }
 
-void Adaptive::leave(Sequence& sequence) {
-  if (!follows(kDevice, sequence)) arrive(sequence);
+void Adaptive::leaving(Sequence& sequence) {
+  if (!follows(kDevice, sequence)) arrived(sequence);
   for (int tier = 0; tier <= kDisk; ++tier) {
     if (!follows(tier, sequence)) continue;
-    Visit& visit = sequence.visits[tier];
+    Visit& visit = visit_of(sequence, tier);
     Forecast& forecast = *forecasts_[tier];
     forecast.leave(sequence, visit, room(tier), pages_.now);
     if (tier == kDisk) break;
-    for (size_t group = 0; group < pages_.groups.size(); ++group) {
-      if (pages_.groups[group].recurrent) continue;
+    for (int group : layout_.block_groups) {
       const auto& held = sequence.holdings[group].pages;
       int block = 0;
       for (const Stretch& stretch : visit.stretches) {
@@ -156,14 +154,14 @@ void Adaptive::leave(Sequence& sequence) {
 }
 
 // A window page serves only hits that end within a window after it.
-void Adaptive::window_passed(const Sequence& sequence, int group, BlockRange blocks) {
-  const int reach = ceil_div(pages_.groups[group].window, block_tokens_) + 1;
+void Adaptive::went_stale(const Sequence& sequence, int group, BlockRange blocks) {
+  const int reach = ceil_div(layout_.kind(group).reach(), block_tokens_) + 1;
   const int prompt_blocks = sequence.prompt_length / block_tokens_;
   const float cheapness = full_bytes_ ? static_cast<float>(full_bytes_) / window_bytes_ : 1;
   for (int tier = 0; tier < kTiers; ++tier) {
     if (!follows(tier, sequence)) continue;
     Forecast& forecast = *forecasts_[tier];
-    const Visit& visit = sequence.visits[tier];
+    const Visit& visit = visit_of(sequence, tier);
     BlockRange fork = forecast.fork(visit);
     fork.begin -= reach;
     const int resumed_at =
@@ -196,17 +194,10 @@ void Adaptive::rate_snapshot(const Sequence& sequence, size_t index) {
   for (int tier = 0; tier < kTiers; ++tier) {
     if (!follows(tier, sequence)) continue;
     Forecast& forecast = *forecasts_[tier];
-    uint32_t due = forecast.due(sequence.visits[tier].at(depth - 1), discount);
-    for (size_t group = 0; group < pages_.groups.size(); ++group) {
-      if (pages_.groups[group].recurrent)
-        extend(tier, tree.page(node, group), due, forecast.shortens(discount));
-    }
+    uint32_t due = forecast.due(visit_of(sequence, tier).at(depth - 1), discount);
+    for (int group : layout_.state_groups)
+      extend(tier, tree.page(node, group), due, forecast.shortens(discount));
   }
-}
-
-float Adaptive::disk_lag(const Sequence& sequence, int block) {
-  const Visit& visit = sequence.visits[kDisk];
-  return visit.stretches.empty() ? 0 : visit.at(block).lag;
 }
 
 }  // namespace kvflow

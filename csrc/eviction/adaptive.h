@@ -1,15 +1,13 @@
 // The adaptive eviction policy: each page is due at some epoch, and the earliest goes first.
 #pragma once
 
-#include <memory>
+#include <map>
 #include <optional>
 
-#include "eviction/eviction.h"
 #include "eviction/forecast.h"
+#include "pages/directory.h"
 
 namespace kvflow {
-
-class Pages;
 
 // A value for each page, zero at first. It takes no memory in a tier that is switched off.
 template <class T>
@@ -35,34 +33,31 @@ class PerPage {
   PageId end_{};
 };
 
-class Adaptive {
+class Adaptive final : public EvictionPolicy {
  public:
-  Adaptive(const Pages& pages, PageTable& table, int block_tokens);
-  std::unique_ptr<EvictionOrder> make_order(Tier tier);
-  void set_disk_bytes(int64_t bytes) { disk_bytes_ = bytes; }
+  explicit Adaptive(PageDirectory& pages);
 
-  void allocated(PageId id) {
-    for (auto& terms : terms_) terms.reset(id);
-    lags_.reset(id);
-  }
-  // Each of these comes before the pages concerned are unpinned.
-  void arrive(Sequence& sequence);
-  void leave(Sequence& sequence);
-  void window_passed(const Sequence& sequence, int group, BlockRange blocks);
-  void snapshot_taken(const Sequence& sequence, PageId id) {
-    published(sequence, sequence.committed / block_tokens_ - 1, id);
-    rate_snapshot(sequence, sequence.snapshots.size() - 1);
+  void insert(PageId id, Tier tier) override;
+  void erase(PageId id, Tier tier) override;
+  PageId victim(Tier tier) override {
+    const Queues& queues = orders_[tier].queues;
+    return queues.empty() ? kNoPage : queues.begin()->second.front;
   }
 
-  // The disk ranks by time of use, less these seconds. They never fall along a request.
-  static float disk_lag(const Sequence& sequence, int block);
-  float disk_lag(PageId id) { return disk_bytes_ ? lags_[id] : 0; }
-  void published(const Sequence& sequence, int block, PageId id) {
-    if (disk_bytes_) lags_[id] = disk_lag(sequence, block);
+  void allocated(std::span<const PageId> ids) override;
+  void arrived(Sequence& sequence) override;
+  void published(const Sequence& sequence, BlockRange blocks) override;
+  void snapshot_taken(const Sequence& sequence, PageId id) override;
+  void went_stale(const Sequence& sequence, int group, BlockRange blocks) override;
+  void leaving(Sequence& sequence) override;
+
+  void set_disk_bytes(int64_t bytes) override { disk_bytes_ = bytes; }
+  float block_lag(const Sequence& sequence, int block) const override {
+    return follows(kDisk, sequence) ? visit_of(sequence, kDisk).at(block).lag : 0;
   }
+  float page_lag(PageId id) override { return disk_bytes_ ? lags_[id] : 0; }
 
  private:
-  class Order;
   static constexpr int kDisk = kTiers;
 
   // A page's standing in one tier.
@@ -72,23 +67,38 @@ class Adaptive {
     uint32_t filed;  // The epoch under which it is queued.
   };
 
+  // The lowest priority first, then the earliest epoch, then the least recently used.
+  using Queues = std::map<uint64_t, Queue<PageId>>;
+  struct Order {
+    Queues queues;
+    Queues::iterator latest = queues.end();  // Pages come and go in runs.
+  };
+  struct Visits : PolicyNotes {
+    Visit by_tier[kDisk + 1];
+  };
+
+  static Visit& visit_of(const Sequence& sequence, int tier) {
+    return static_cast<Visits&>(*sequence.notes).by_tier[tier];
+  }
+  Queues::iterator queue(PageId id, Tier tier);
   int64_t tier_bytes(int tier) const;
   Room room(int tier) const;
   bool follows(int tier, const Sequence& sequence) const {
-    return forecasts_[tier] && !sequence.visits[tier].stretches.empty();
+    return forecasts_[tier] && sequence.notes && !visit_of(sequence, tier).stretches.empty();
   }
   void extend(int tier, PageId id, uint32_t due, bool discounted);
   void rate_snapshot(const Sequence& sequence, size_t index);
   int snapshot_discount(int blocks_saved);
 
-  const Pages& pages_;
-  PageTable& table_;
+  PageDirectory& pages_;
+  const Layout& layout_;
   const int block_tokens_;
   int full_group_ = -1;
   int64_t full_bytes_ = 0, window_bytes_ = 0, state_bytes_ = 0;  // Of one block, or one snapshot.
   int64_t disk_bytes_ = 0;
   float mean_snapshot_blocks_ = 0;
   std::optional<Forecast> forecasts_[kTiers + 1];
+  Order orders_[kTiers];
   PerPage<Term> terms_[kTiers];
   PerPage<float> lags_;
 };

@@ -104,7 +104,7 @@ void Forecast::withdraw(Sighting& sighting, bool hit) {
   model_.remove(sighting.category, age, sighting.blocks(), hit);
   if (age >= ShadowCache::kReach) return;
   uint32_t used = model_.now() - age;
-  guard_.remove(used, used + sighting.keep, sighting.blocks(), hit);
+  duel_.remove(used, used + sighting.keep, sighting.blocks(), hit);
 }
 
 // Reports the checkpoints that have returned. Returns the blocks that LRU had lost, or nearly.
@@ -127,7 +127,7 @@ int Forecast::recall(Visit& visit) {
     if (!last.returns) passed_[last.landmark] += last.blocks();
   }
   model_.end_request();
-  guard_.end_request();
+  duel_.end_request();
   if (last.tag && last.returns < kPopular) {
     visit.turn = saturate(last.turn + last.returns + 1);
     resumed_[last.landmark] += visit.known;
@@ -170,7 +170,7 @@ void Forecast::divide(Visit& visit, int known, int new_category, int prompt_bloc
                         ? 0
                         : (visit.checkpoints.back().fingerprint >> 16 & 0xFFFF) * 0x1p-16f;
   auto stretch = [&](int end, float keep) {
-    float behind = guard_.trusts_plan() ? kLongestOnDisk * model_.lru_age() - keep : 0;
+    float behind = duel_.trusts_plan() ? kLongestOnDisk * model_.lru_age() - keep : 0;
     return Stretch{end, keep, std::max(behind, 0.f) * epoch_seconds_};
   };
   // From the tail up, since a block is worth keeping for as long as any below it.
@@ -207,14 +207,14 @@ void Forecast::remember(const Checkpoint& checkpoint, int landmark, float keep) 
            .landmark = static_cast<uint8_t>(landmark),
            .idle = true};
   model_.add(checkpoint.category, 1 << checkpoint.log_blocks);
-  guard_.add(now, now + epochs, 1 << checkpoint.log_blocks);
+  duel_.add(now, now + epochs, 1 << checkpoint.log_blocks);
 }
 
 void Forecast::leave(const Sequence& sequence, Visit& visit, Room room, float seconds) {
   const int blocks = std::min(sequence.committed, sequence.known()) / block_tokens_;
   add_checkpoints(sequence, visit, blocks);
   if (blocks > visit.counted) advance(blocks - std::exchange(visit.counted, blocks), room, seconds);
-  guard_.shrink_to(std::max(room.total - room.in_use, 0.f));
+  duel_.shrink_to(std::max(room.total - room.in_use, 0.f));
   const int prompt_blocks = sequence.prompt_length / block_tokens_;
   for (const Checkpoint& checkpoint : visit.checkpoints) {
     if (checkpoint.depth > blocks) break;
@@ -224,7 +224,7 @@ void Forecast::leave(const Sequence& sequence, Visit& visit, Room room, float se
     remember(checkpoint, landmark, visit.at(checkpoint.depth - 1).keep);
   }
   model_.end_request();
-  guard_.shrink_to(room.total);
+  duel_.shrink_to(room.total);
 }
 
 void Forecast::advance(int blocks, Room room, float seconds) {
@@ -239,11 +239,11 @@ void Forecast::advance(int blocks, Room room, float seconds) {
 void Forecast::next_epoch(Room room) {
   in_use_ += (room.in_use - in_use_) / kEpochs;
   model_.next_epoch(std::max(room.total - in_use_, room.total / kEpochs));
-  bool trusted = guard_.trusts_plan();
-  if (guard_.begin_epoch(model_.now())) model_.doubt();
+  bool trusted = duel_.trusts_plan();
+  if (duel_.begin_epoch(model_.now())) model_.doubt();
   lru_due_ = std::max(lru_due_, present() + static_cast<uint32_t>(model_.lru_age()));
   // What a failed plan favoured must not outstay what comes after it.
-  if (trusted && !guard_.trusts_plan()) {
+  if (trusted && !duel_.trusts_plan()) {
     skipped_ += latest_due() - lru_due_;
     lru_due_ = latest_due();
   }
@@ -270,8 +270,7 @@ void Forecast::rate_landmarks(float doubt) {
 
 uint32_t Forecast::due(const Stretch& stretch, int discount) {
   float share = model_.share(discount);
-  if (!guard_.trusts_plan())
-    return lru_due_ - static_cast<uint32_t>(model_.lru_age() * (1 - share));
+  if (!duel_.trusts_plan()) return lru_due_ - static_cast<uint32_t>(model_.lru_age() * (1 - share));
   uint32_t due = present() + static_cast<uint32_t>(stretch.keep * share);
   latest_due_ = std::max(latest_due_, due);
   return due;

@@ -1,10 +1,11 @@
 // Follows the requests, and says until when one tier should keep each of their blocks.
 #pragma once
 
-#include "books/sequence.h"
-#include "eviction/guard.h"
+#include "eviction/duel.h"
 #include "eviction/history.h"
 #include "eviction/reuse_model.h"
+#include "eviction/visit.h"
+#include "pages/sequence.h"
 
 namespace kvflow {
 
@@ -29,7 +30,7 @@ class Forecast {
   bool shortens(int discount) const { return model_.share(discount) < 1; }
   // What LRU would give a page used now, and the least that an undiscounted page is given.
   uint32_t lru_due() const { return lru_due_; }
-  uint32_t least_due() const { return guard_.trusts_plan() ? present() : lru_due_; }
+  uint32_t least_due() const { return duel_.trusts_plan() ? present() : lru_due_; }
   uint32_t latest_due() const { return std::max(latest_due_, lru_due_); }
   // The blocks saved per block kept, by window pages this far from the end of their prompt.
   float resume_rate(int distance) const;
@@ -56,7 +57,7 @@ class Forecast {
   int stride_;
   History history_;
   ReuseModel model_;
-  Guard guard_;
+  Duel duel_;
   // Pages are due on a calendar that jumps past them all when the plan is dropped.
   uint32_t skipped_, lru_due_, latest_due_ = 0;
   float progress_ = 0, in_use_ = 0;

@@ -107,9 +107,10 @@ std::vector<NodeId> PrefixTree::subtree(NodeId top) const {
   return found;
 }
 
-std::vector<NodeId> PrefixTree::roots() const {
+std::vector<NodeId> PrefixTree::nodes() const {
   std::vector<NodeId> found;
-  for (const auto& [scope, root] : roots_) found.push_back(root);
+  for (const auto& [scope, root] : roots_)
+    std::ranges::copy(subtree(root), std::back_inserter(found));
   return found;
 }
 
@@ -122,9 +123,7 @@ void PrefixTree::compute_key(NodeId id) {
 
 void PrefixTree::start_keys() {
   if (std::exchange(keyed_, true)) return;
-  for (NodeId root : roots()) {
-    for (NodeId id : subtree(root)) compute_key(id);
-  }
+  for (NodeId id : nodes()) compute_key(id);
 }
 
 }  // namespace kvflow

@@ -31,6 +31,7 @@ class PrefixTree {
   Tokens tokens(NodeId id) const { return {tokens_.row(id), nodes_[id].length}; }
   PageId& page(NodeId id, int group) { return pages_.row(id)[group]; }
   PageId page(NodeId id, int group) const { return pages_.row(id)[group]; }
+  std::span<const PageId> pages(NodeId id) const { return {pages_.row(id), size_t(groups_)}; }
   void prefetch(NodeId id) const {
     __builtin_prefetch(nodes_.row(id), 1);
     __builtin_prefetch(pages_.row(id), 1);
@@ -56,8 +57,11 @@ class PrefixTree {
   void remove(NodeId leaf);
   // `top` and all below it, parents first.
   std::vector<NodeId> subtree(NodeId top) const;
-  std::vector<NodeId> roots() const;
+  // Every node, parents first.
+  std::vector<NodeId> nodes() const;
   size_t size() const { return ids_.live(); }
+  // The most pages that it has ever had room for.
+  size_t page_bound() const { return size_t{ids_.end()} * groups_; }
 
   // From here on every node has a key. Until then no hash is computed.
   void start_keys();

@@ -13,7 +13,7 @@ namespace kvflow {
 // Zero is "none" in each. Page 0 is the null page.
 enum class PageId : uint32_t {};
 enum class NodeId : uint32_t {};
-enum class Ticket : uint32_t {};  // A batch of copies, or a fence on the caller's stream.
+enum class Ticket : uint32_t {};  // Names a transfer.
 constexpr PageId kNoPage{};
 constexpr NodeId kNoNode{};
 constexpr Ticket kNoTicket{};
@@ -40,23 +40,6 @@ struct BlockRange {
   bool contains(int block) const { return begin <= block && block < end; }
 };
 
-// Layers of one kind, window and sinks.
-struct Group {
-  int64_t page_bytes;
-  int window;  // 0 for full attention.
-  int sinks;
-  bool recurrent;
-
-  bool full() const { return !recurrent && window == 0; }
-
-  // The blocks that no token from position `committed` on will read.
-  BlockRange stale(int committed, int block_tokens) const {
-    if (window == 0) return {0, 0};
-    int begin = static_cast<int>(ceil_div(std::min(committed, sinks), block_tokens));
-    return {begin, std::max(begin, (committed + 1 - window) / block_tokens)};
-  }
-};
-
 // How one tier's memory is cut into slabs, each of which serves one group at a time.
 struct Geometry {
   int slabs;  // On the device, this counts the slab of the null page.
@@ -65,6 +48,10 @@ struct Geometry {
 };
 
 struct InvalidArgument : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+// A reserve that reaches past what the request may ever hold.
+struct RequestTooLarge : std::runtime_error {
   using runtime_error::runtime_error;
 };
 struct AuditFailure : std::runtime_error {

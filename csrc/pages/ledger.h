@@ -23,6 +23,11 @@ class Ledger {
     return left;
   }
 
+  // Whether that is not negative.
+  bool fits(std::span<const int64_t> pages, std::span<const int> claims = {}) {
+    return (shortfall = -slack(pages, claims)) <= 0;
+  }
+
   // Spreading out keeps more prefixes cached, but only while room is plentiful.
   bool may_claim(int group) const {
     return int64_t{pool_.claimed(group)} * pool_.per_slab(group) < demand[group] ||
@@ -31,6 +36,7 @@ class Ledger {
 
   std::vector<int64_t> demand;  // Pages by group. A shared full-attention page counts once.
   int limit;                    // Slabs.
+  int64_t shortfall = 0;        // The slabs that the latest `fits` lacked.
 
  private:
   const Pool& pool_;

@@ -27,11 +27,10 @@ int Pool::take_slab() {
   return fresh_++;
 }
 
-Slot Pool::take(int group, bool may_claim, PageId owner) {
+Slot Pool::take(int group, bool may_claim) {
   if (uniform_) {
     int slab = take_slab();
     if (slab < 0) return kNoSlot;
-    owners_[slab] = owner;
     ++used_[group];
     return slab;
   }
@@ -45,7 +44,6 @@ Slot Pool::take(int group, bool may_claim, PageId owner) {
   if (!index) return kNoSlot;
   Slab& slab = slabs_[index];
   while (slab.owners[slab.lowest_free] != kNoPage) ++slab.lowest_free;
-  slab.owners[slab.lowest_free] = owner;
   ++slab.used, ++used_[group];
   requeue(index);
   return (index - 1) * per_slab_[group] + slab.lowest_free;

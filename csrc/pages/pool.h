@@ -13,7 +13,8 @@ class Pool {
   Pool(const Geometry& geometry, int first);
 
   // A free slot, or kNoSlot. A slab is claimed while it has a pinned slot; claimed ones fill first.
-  Slot take(int group, bool may_claim, PageId owner);
+  // The caller gives it its owner at once.
+  Slot take(int group, bool may_claim);
   void give_back(int group, Slot slot);
   void set_owner(int group, Slot slot, PageId owner);
 

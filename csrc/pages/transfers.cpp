@@ -1,135 +1,96 @@
-// Copies and fences in flight. Each holds its own reference to the slots that it touches.
-#include <utility>
-
-#include "pages/pages.h"
+#include "pages/transfers.h"
 
 namespace kvflow {
-namespace {
 
-Tier source_tier(Job job) {
-  return job == Job::kHostToDevice || job == Job::kStoreFromHost ? kHost : kDevice;
-}
-
-bool touches_host(Job job) { return job == Job::kDeviceToHost || job == Job::kHostToDevice; }
-
-}  // namespace
-
-Ticket Pages::new_transfer(Job job) {
-  while (!++last_ticket_ || transfers_.contains(Ticket{last_ticket_})) continue;
-  transfers_[Ticket{last_ticket_}].job = job;
-  host_transfers_ += touches_host(job);
+Ticket Transfers::open(Route route) {
+  while (!++last_ticket_ || running_.contains(Ticket{last_ticket_})) continue;
+  running_[Ticket{last_ticket_}].route = route;
+  ++counts_[static_cast<int>(route)];
   return Ticket{last_ticket_};
 }
 
-Ticket Pages::open_fence() { return new_transfer(Job::kFence); }
-
-Ticket Pages::enqueue(Job job, PageId source, PageId destination) {
-  Ticket& ticket = open_[static_cast<int>(job)];
-  if (ticket == kNoTicket) started_.push_back(ticket = new_transfer(job));
-  transfers_[ticket].pages.emplace_back(source, destination);
+Ticket Transfers::enqueue(Route route, PageId source, PageId destination) {
+  Ticket& ticket = joinable_[static_cast<int>(route)];
+  if (ticket == kNoTicket) queued_.push_back(ticket = open(route));
+  running_[ticket].pages.emplace_back(source, destination);
   return ticket;
 }
 
-Ticket Pages::copy(PageId source, PageId destination) {
-  bool from_device = source != destination && pages_[source].on_device() && !pages_[source].filling;
+Ticket Transfers::copy(PageId source, PageId destination) {
+  bool from_device = source != destination && pages_[source].readable_on_device();
   Ticket ticket =
-      enqueue(from_device ? Job::kDeviceToDevice : Job::kHostToDevice, source, destination);
+      enqueue(from_device ? Route::kDeviceToDevice : Route::kHostToDevice, source, destination);
   pages_[destination].filling = true;
   pages_[destination].pending = ticket;
-  mark_busy(source, from_device ? kDevice : kHost, 1);
-  mark_busy(destination, kDevice, 1);
+  pages_.mark_busy(source, from_device ? kDevice : kHost, 1);
+  pages_.mark_busy(destination, kDevice, 1);
   return ticket;
 }
 
-std::vector<Ticket> Pages::take_started() {
-  std::ranges::fill(open_, kNoTicket);
-  return std::exchange(started_, {});
+void Transfers::copy_to_host(PageId id) {
+  pages_[id].written = pages_[id].writing = true;
+  pages_.mark_busy(id, kHost, 1);
+  enqueue(Route::kDeviceToHost, id, id);
 }
 
-void Pages::finish(Ticket ticket, bool succeeded) {
-  auto found = transfers_.extract(ticket);
+std::vector<Ticket> Transfers::take_queued() {
+  std::ranges::fill(joinable_, kNoTicket);
+  return std::exchange(queued_, {});
+}
+
+Ticket Transfers::take_unstored(int64_t max_bytes) {
+  Ticket ticket = kNoTicket;
+  for (PageId id; (id = pages_.write_queue.front()) != kNoPage && max_bytes > 0;) {
+    Route route = pages_[id].readable_on_device() ? Route::kDeviceToStore : Route::kHostToStore;
+    if (ticket == kNoTicket) ticket = open(route);
+    Transfer& transfer = running_[ticket];
+    if (transfer.route != route) break;
+    transfer.pages.emplace_back(id, id);
+    pages_.mark_busy(id, transfer.from(), 1);
+    pages_.unqueue_for_stores(id, pages_[id].node);
+    max_bytes -= pages_.bytes(id);
+    if (route == Route::kDeviceToStore) storing_bytes_ += pages_.bytes(id);
+  }
+  return ticket;
+}
+
+void Transfers::finish(Ticket ticket, bool succeeded) {
+  auto found = running_.extract(ticket);
   if (!found) throw InvalidArgument("no such transfer is running");
-  Job job = found.mapped().job;
-  host_transfers_ -= touches_host(job);
-  failures += !succeeded;
-  for (auto [source, destination] : found.mapped().pages) {
+  const Transfer& transfer = found.mapped();
+  const Route route = transfer.route;
+  --counts_[static_cast<int>(route)];
+  failures_ += !succeeded;
+  for (auto [source, destination] : transfer.pages) {
     Page& page = pages_[destination];
-    if (job == Job::kDeviceToHost) {
-      if (!succeeded || page.write_void) free_slot(destination, kHost);
+    if (route == Route::kDeviceToHost) {
+      if (!succeeded || page.write_void) pages_.free_slot(destination, kHost);
       page.writing = page.write_void = false;
-      counters[kHost][page.group].copied_in += succeeded;
-      mark_busy(destination, kHost, -1);
-    } else if (job == Job::kHostToDevice || job == Job::kDeviceToDevice) {
+    } else if (transfer.is_copy()) {
       if (!succeeded) {
         page.lost = true;
-        withdraw(destination);
+        pages_.withdraw(destination);
       }
       page.filling = false;
-      counters[kDevice][page.group].copied_in += succeeded && job == Job::kHostToDevice;
-      if (stores_ && job == Job::kDeviceToDevice && page.node != kNoNode)
-        queue_for_stores(destination);
-      mark_busy(destination, kDevice, -1);
-    } else if (job == Job::kStoreFromDevice) {
-      storing_bytes_ -= bytes(source);
+      if (route == Route::kDeviceToDevice) pages_.write_queue.push(destination);
+    } else if (route == Route::kDeviceToStore) {
+      storing_bytes_ -= pages_.bytes(source);
     }
-    mark_busy(source, source_tier(job), -1);
-  }
-  write_dirty();
-}
-
-void Pages::queue_for_stores(PageId id) {
-  Page& page = pages_[id];
-  if (page.unstored || !tree.whole(page.node) || (page.filling && !page.on_host())) return;
-  // Evicted pages leave dead entries behind, which must not pile up behind a slow store.
-  if (unstored_.size() > 2 * ids_.end()) {
-    std::vector<bool> seen(ids_.end());
-    std::erase_if(unstored_, [&](PageId entry) {
-      bool repeated = seen[static_cast<size_t>(entry)];
-      seen[static_cast<size_t>(entry)] = true;
-      return repeated || !pages_[entry].unstored;
-    });
-  }
-  page.unstored = true;
-  unstored_.push_back(id);
-}
-
-void Pages::queue_all_for_stores() {
-  for (NodeId root : tree.roots()) {
-    for (NodeId node : tree.subtree(root)) {
-      for (size_t group = 0; group < groups.size(); ++group) {
-        PageId id = tree.page(node, group);
-        if (id == kNoPage) continue;
-        queue_for_stores(id);
-        refile(id);
-      }
+    if (transfer.is_copy()) {
+      Tier to = transfer.to();
+      pages_.counters[to][page.group].copied_in += succeeded && to != transfer.from();
+      pages_.mark_busy(destination, to, -1);
     }
+    pages_.mark_busy(source, transfer.from(), -1);
   }
 }
 
-Ticket Pages::take_unstored(int64_t max_bytes) {
-  Ticket ticket = kNoTicket;
-  for (; !unstored_.empty() && max_bytes > 0; unstored_.pop_front()) {
-    PageId id = unstored_.front();
-    Page& page = pages_[id];
-    if (!page.unstored) continue;
-    Job job = page.on_device() && !page.filling ? Job::kStoreFromDevice : Job::kStoreFromHost;
-    if (ticket == kNoTicket) ticket = new_transfer(job);
-    Transfer& transfer = transfers_[ticket];
-    if (transfer.job != job) break;
-    transfer.pages.emplace_back(id, id);
-    mark_busy(id, source_tier(job), 1);
-    unqueue_for_stores(id, page.node);
-    max_bytes -= bytes(id);
-    if (job == Job::kStoreFromDevice) storing_bytes_ += bytes(id);
-  }
-  return ticket;
-}
-
-void Pages::set_shedding(bool shedding) {
-  if (std::exchange(shedding_, shedding) == shedding || !shedding) return;
-  for (PageId id = waiting_.front, next; id != kNoPage; id = next) {
-    next = pages_[id].links[kDevice].next;
-    refile(id);
+void Transfers::recount(std::span<Page> expected) const {
+  for (const auto& [ticket, transfer] : running_) {
+    for (auto [source, destination] : transfer.pages) {
+      ++expected[static_cast<size_t>(source)].busy[transfer.from()];
+      expected[static_cast<size_t>(destination)].busy[transfer.to()] += transfer.is_copy();
+    }
   }
 }
 

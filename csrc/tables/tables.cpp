@@ -12,9 +12,10 @@ int64_t item_bytes(KernelTables::Field field) { return field <= KernelTables::kP
 
 }  // namespace
 
-KernelTables::KernelTables(int group, bool recurrent, int block_tokens, bool packed, Size limit)
+KernelTables::KernelTables(int group, std::shared_ptr<const LayerKind> kind, int block_tokens,
+                           bool packed, Size limit)
     : group_(group),
-      recurrent_(recurrent),
+      kind_(std::move(kind)),
       block_tokens_(block_tokens),
       packed_(packed),
       limit_(limit),
@@ -102,14 +103,11 @@ std::vector<std::array<int64_t, 2>> KernelTables::update(Rows rows, uint8_t* buf
     if (sequence) {
       const std::vector<Slot>& table = sequence->holdings[group_].slots;
       length = sequence->committed + sequence->step;
-      blocks = recurrent_ ? 1 : ceil_div(length, block_tokens_);
+      blocks = kind_->table_length({length, block_tokens_});
       table_size = packed_ ? blocks : table.size();
-      for (int position = sequence->committed; position < length; ++position, ++token) {
-        positions[token] = position;
-        slots[token] = recurrent_ ? table[0]
-                                  : int64_t{table[position / block_tokens_]} * block_tokens_ +
-                                        position % block_tokens_;
-      }
+      kind_->write_slots(table.data(), {sequence->committed, block_tokens_},
+                         {slots + token, size_t(sequence->step)});
+      for (int position = sequence->committed; position < length;) positions[token++] = position++;
     }
     update_pages(sequence, seen_[row], packed_ ? entries : row * limit_.blocks, table_size,
                  narrow(kPages));

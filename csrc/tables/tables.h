@@ -1,7 +1,7 @@
 // One group's kernel tables for a batch, laid out in one buffer and kept up to date in place.
 #pragma once
 
-#include "books/sequence.h"
+#include "pages/sequence.h"
 
 namespace kvflow {
 
@@ -22,7 +22,8 @@ class KernelTables {
   };
 
   // With `packed`, rows' pages follow one another; otherwise each row has `limit.blocks` entries.
-  KernelTables(int group, bool recurrent, int block_tokens, bool packed, Size limit);
+  KernelTables(int group, std::shared_ptr<const LayerKind> kind, int block_tokens, bool packed,
+               Size limit);
 
   static Size measure(Rows rows, int group);
   int64_t offset(Field field) const { return offsets_[field]; }
@@ -42,7 +43,7 @@ class KernelTables {
   void note(Field field, int64_t begin, int64_t end);
 
   int group_;
-  bool recurrent_;
+  std::shared_ptr<const LayerKind> kind_;
   int block_tokens_;
   bool packed_;
   Size limit_;

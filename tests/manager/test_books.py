@@ -8,7 +8,8 @@ from kvflow.errors import InvalidArgumentError
 BLOCK, PAGE = 4, 64
 DEVICE, HOST = 0, 1
 DONE = core.Outcome.DONE
-FULL, STATE = core.Group(PAGE, 0, 0, False), core.Group(PAGE, 0, 0, True)
+FULL, STATE = core.Group(PAGE, core.FullAttention()), core.Group(PAGE, core.RecurrentState())
+WINDOW = core.Group(PAGE, core.SlidingWindow(6, 0))
 
 
 def books_of(*groups, pages=8, host_pages=0, stores=False):
@@ -62,7 +63,7 @@ def test_held_pages_outlast_their_request(awaited):
     books = books_of(FULL)
     sequence = computed(books, list(range(10)))
     ticket = books.hold_pages(sequence, awaited)
-    assert books.waiting(sequence) == books.busy(sequence) == awaited
+    assert books.waiting(sequence) == books.busy(sequence) == (ticket if awaited else 0)
     books.release(sequence)
     assert books.usage(DEVICE, 0)[1] == 3
     books.finish(ticket, True)
@@ -79,12 +80,12 @@ def test_a_request_is_busy_until_its_last_commit_and_every_awaited_fence_end():
     for fence in (*fences[1:], 0):
         books.await_fence(sequence, fence)
     for fence in reversed(fences):
-        assert books.busy(sequence)
+        assert books.busy(sequence) == fence
         books.finish(fence, True)
     assert not books.busy(sequence)
 
 
-@pytest.mark.parametrize("groups", [[FULL], [FULL, STATE], [core.Group(PAGE, 6, 0, False)]])
+@pytest.mark.parametrize("groups", [[FULL], [FULL, STATE], [WINDOW]])
 def test_a_reader_brings_its_last_block_and_its_state_to_the_device(groups):
     books, tokens = books_of(*groups, host_pages=64), list(range(10))
     for first in (0, 100, 200, 300, 400):

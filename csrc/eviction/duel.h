@@ -30,7 +30,7 @@ class ShadowCache {
   double held_ = 0;
 };
 
-class Guard {
+class Duel {
  public:
   // Blocks last used at epoch `used` become idle, or stop being so.
   void add(uint32_t used, uint32_t due, int blocks) {

@@ -3,12 +3,11 @@
 
 #include <string>
 
-#include "eviction/visit.h"
-#include "index/types.h"
+#include "kinds/layout.h"
 
 namespace kvflow {
 
-// A request's pages in one group: one per block, or the single state of a recurrent group.
+// A request's pages in one group: one for each entry of its kind's table.
 struct Holding {
   std::vector<PageId> pages;
   std::vector<Slot> slots;  // The page table, while the request is on the device.
@@ -31,6 +30,11 @@ enum class Residence {
   kHost,
 };
 
+// What the eviction policy remembers of one request.
+struct PolicyNotes {
+  virtual ~PolicyNotes() = default;
+};
+
 // What every decode step reads comes first, in two cache lines: a large batch is bound by them.
 struct alignas(64) Sequence {
   std::vector<Token> tokens;  // The prompt, and every later token whose id is known.
@@ -40,7 +44,7 @@ struct alignas(64) Sequence {
   int committed = 0;
   int reserved = 0;      // Where the furthest reservation ends.
   int step = 0;          // The tokens of the latest reservation.
-  int blocks = 0;        // The length of each attention group's table.
+  int blocks = 0;        // The length of each table that grows.
   int published = 0;     // The depth of `tip`.
   NodeId tip{};          // The last block published, or the root.
   Ticket fence{};        // Its latest forward pass.
@@ -58,19 +62,31 @@ struct alignas(64) Sequence {
   bool open = true;
   std::string scope;
   Residence residence = Residence::kNowhere;
-  bool holds_host = false;        // Each of its pages has it as a holder.
+  bool pinned_on_host = false;    // It is a host user of each of its pages.
   std::vector<NodeId> snapshots;  // Those that it made or used.
   uint64_t failures_seen = 0;
 
   std::vector<Key> keys;        // The chain of its blocks, as far as a store has needed it.
   std::vector<Key> page_keys;   // By block, then group: a lookup's keys serve again at release.
   std::vector<uint8_t> stored;  // By block, then group: whether a store has that page.
-  std::vector<std::pair<int, int>> to_load;  // Group and block of the pages a store must fill.
-  std::array<int, 3> reused{};               // Tokens from the device, the host and the stores.
-  int shared = 0;                        // How far another prompt is known to run with this one.
-  std::array<Visit, kTiers + 1> visits;  // For adaptive eviction: device, host and disk.
+  std::vector<Entry> to_load;   // The pages that a store must fill.
+  std::array<int, 3> reused{};  // Tokens from the device, the host and the stores.
+  int shared = 0;               // How far another prompt is known to run with this one.
+  std::unique_ptr<PolicyNotes> notes;
 
   int known() const { return static_cast<int>(tokens.size()); }
+
+  // Visits each page, tail first.
+  void for_pages(const Layout& layout, auto&& visit) const {
+    for (int group : layout.state_groups) {
+      for (PageId id : holdings[group].pages) visit(id);
+    }
+    for (int block = blocks; block--;) {
+      for (int group : layout.block_groups) {
+        if (PageId id = holdings[group].pages[block]; id != kNoPage) visit(id);
+      }
+    }
+  }
 };
 
 using Rows = std::span<Sequence* const>;

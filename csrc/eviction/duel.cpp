@@ -1,4 +1,4 @@
-#include "eviction/guard.h"
+#include "eviction/duel.h"
 
 #include <cmath>
 #include <utility>
@@ -47,17 +47,17 @@ void ShadowCache::begin_epoch(uint32_t now) {
   for (const Cohort& counted : cohorts_) held_ += counted.held;
 }
 
-bool Guard::Lead::above(float deviations) const {
+bool Duel::Lead::above(float deviations) const {
   return blocks > deviations * std::sqrt(variance + 1);
 }
 
-void Guard::Lead::fade(float half_life) {
+void Duel::Lead::fade(float half_life) {
   float kept = std::exp2(-1 / half_life);
   blocks *= kept;
   variance *= kept * kept;
 }
 
-void Guard::end_request() {
+void Duel::end_request() {
   float blocks = std::exchange(request_lead_, 0);
   for (Lead* lead : {&lasting_, &recent_}) {
     lead->blocks += blocks;
@@ -65,7 +65,7 @@ void Guard::end_request() {
   }
 }
 
-bool Guard::begin_epoch(uint32_t now) {
+bool Duel::begin_epoch(uint32_t now) {
   lru_.begin_epoch(now);
   plan_.begin_epoch(now);
   bool alarm = !recent_.above(kAlarm);

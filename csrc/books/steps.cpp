@@ -1,56 +1,57 @@
-// One engine step: reserve, commit, and publish what is complete.
-#include <string>
-#include <utility>
-
-#include "books/books.h"
+#include "books/steps.h"
 
 namespace kvflow {
 namespace {
 
+using std::to_string;
+
 [[noreturn]] void refuse(Rows rows, size_t row, const std::string& cause) {
-  throw InvalidArgument(rows.size() > 1 ? "row " + std::to_string(row) + ": " + cause : cause);
+  throw InvalidArgument(rows.size() > 1 ? "row " + to_string(row) + ": " + cause : cause);
 }
 
 }  // namespace
 
-Outcome Books::reserve(Rows rows, std::span<const int> counts) {
+Outcome Steps::reserve(Rows rows, std::span<const int> counts) {
   for (size_t row = 0; row < rows.size(); ++row) {
     const Sequence& sequence = *rows[row];
     if (sequence.read_only) refuse(rows, row, "a prefetch cannot reserve");
     if (counts[row] > sequence.max_reserved - sequence.committed) {
-      throw PastLimit{row, counts[row]};
+      throw RequestTooLarge("cannot reserve " + to_string(counts[row]) + " tokens past the " +
+                            to_string(sequence.committed) + " committed: the request's limit is " +
+                            to_string(sequence.max_reserved) +
+                            "; ask for more max_new_tokens when acquiring");
     }
   }
   std::vector<int> wanted;
-  Promise more(groups());
+  Promise more(layout.size());
   bool busy = false;
   auto blocks_missing = [&](const Sequence& sequence, int count) {
-    int end = std::min(sequence.committed + count + extra_tokens, sequence.max_reserved);
-    return end <= sequence.blocks * block_tokens ? 0 : blocks_for(end) - sequence.blocks;
+    int end = std::min(sequence.committed + count + layout.extra_tokens, sequence.max_reserved);
+    return end <= sequence.blocks * layout.block_tokens ? 0
+                                                        : layout.blocks_for(end) - sequence.blocks;
   };
   for (size_t row = 0; row < rows.size(); ++row) {
     Sequence& sequence = *rows[row];
     if (sequence.snapshot_due) {
-      take_snapshot(sequence);
+      publisher.take_snapshot(sequence);
       sequence.snapshot_due = false;
     }
-    busy |= !sequence.waits.empty() && waiting(sequence);
+    busy |= !sequence.waits.empty() && sequences.waiting(sequence);
     int missing = blocks_missing(sequence, counts[row]);
     if (!missing) continue;
-    for (int group : attention_groups_) {
+    for (int group : layout.block_groups) {
       const Holding& holding = sequence.holdings[group];
       wanted.insert(wanted.end(), missing, group);
       more[group] += std::max<int64_t>(0, holding.count + missing - holding.charged);
     }
   }
-  if (std::ranges::max(more) > 0 && (shortfall = -pages.ledger.slack(more)) > 0)
-    return Outcome::kNoRoom;
+  if (std::ranges::max(more) > 0 && !pages.ledger.fits(more)) return Outcome::kNoRoom;
   if (busy) return Outcome::kBusy;
 
   std::vector<PageId> fresh;
-  for (int group = 0; group < groups(); ++group) pages.ledger.demand[group] += more[group];
-  bool allocated = allocate_all(wanted, fresh);
-  for (int group = 0; group < groups(); ++group) pages.ledger.demand[group] -= more[group];
+  for (int group = 0; group < layout.size(); ++group) pages.ledger.demand[group] += more[group];
+  bool allocated = allocator.allocate(wanted, fresh);
+  for (int group = 0; group < layout.size(); ++group) pages.ledger.demand[group] -= more[group];
   if (!allocated) return Outcome::kBusy;
 
   auto next = fresh.begin();
@@ -61,21 +62,20 @@ Outcome Books::reserve(Rows rows, std::span<const int> counts) {
     int missing = blocks_missing(sequence, counts[row]);
     if (!missing) continue;
     sequence.blocks += missing;
-    for (int group : attention_groups_) {
+    for (int group : layout.block_groups) {
       Holding& holding = sequence.holdings[group];
       for (; std::ssize(holding.pages) < sequence.blocks; ++holding.count, ++next) {
         holding.pages.push_back(*next);
         holding.slots.push_back(pages[*next].slot[kDevice]);
       }
-      charge(sequence, group, holding.count);
+      sequences.charge(sequence, group, holding.count);
     }
   }
-  if (!fresh.empty()) pages.write_ahead();
+  if (!fresh.empty()) allocator.work_ahead();
   return Outcome::kDone;
 }
 
-void Books::check_commit(Rows rows, std::span<const int> counts, const Tokens* tokens) const {
-  using std::to_string;
+void Steps::check_commit(Rows rows, std::span<const int> counts, const Tokens* tokens) const {
   size_t offset = 0;
   for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
     const Sequence& sequence = *rows[row];
@@ -108,8 +108,9 @@ void Books::check_commit(Rows rows, std::span<const int> counts, const Tokens* t
   }
 }
 
-std::vector<int> Books::commit(Rows rows, std::span<const int> counts, const Tokens* tokens,
+std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Tokens* tokens,
                                Ticket fence, bool publish) {
+  check_commit(rows, counts, tokens);
   std::vector<int> prompts_done;
   size_t offset = 0;
   for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
@@ -130,17 +131,18 @@ std::vector<int> Books::commit(Rows rows, std::span<const int> counts, const Tok
     if (fence != kNoTicket) sequence.fence = fence;
     sequence.filled |= end > start;
     sequence.publishing &= publish;
-    if (end >= (sequence.published + 1) * block_tokens) publish_blocks(sequence);
-    bool surplus = sequence.reserved + extra_tokens <= (sequence.blocks - 1) * block_tokens;
-    if (surplus || windows_) drop_unneeded(sequence);
+    if (end >= (sequence.published + 1) * layout.block_tokens) publisher.publish_blocks(sequence);
+    bool surplus =
+        sequence.reserved + layout.extra_tokens <= (sequence.blocks - 1) * layout.block_tokens;
+    if (surplus || layout.goes_stale) drop_unneeded(sequence);
     if (start >= sequence.prompt_length || start == end) continue;
     if (end >= sequence.prompt_length) prompts_done.push_back(row);
-    if (!recurrent_groups_.empty()) take_snapshot(sequence);
+    if (layout.has_state()) publisher.take_snapshot(sequence);
   }
   return prompts_done;
 }
 
-void Books::supply(Rows rows, std::span<const int> starts, std::span<const int> counts,
+void Steps::supply(Rows rows, std::span<const int> starts, std::span<const int> counts,
                    Tokens tokens) {
   for (size_t row = 0; row < rows.size(); ++row) {
     if (rows[row]->open && !rows[row]->dummy && counts[row] && starts[row] > rows[row]->known()) {
@@ -155,34 +157,36 @@ void Books::supply(Rows rows, std::span<const int> starts, std::span<const int> 
     Tokens added = tokens.subspan(offset, counts[row]).last(missing);
     sequence.tokens.insert(sequence.tokens.end(), added.begin(), added.end());
     // Publishing may swap pages, which must not happen under tables that a step has been given.
-    if (sequence.running && sequence.reserved == sequence.committed) publish_blocks(sequence);
+    if (sequence.running && sequence.reserved == sequence.committed)
+      publisher.publish_blocks(sequence);
   }
 }
 
-void Books::drop_unneeded(Sequence& sequence) {
-  sequence.blocks = std::min(sequence.blocks, blocks_for(sequence.reserved + extra_tokens));
+void Steps::drop_unneeded(Sequence& sequence) {
+  sequence.blocks =
+      std::min(sequence.blocks, layout.blocks_for(sequence.reserved + layout.extra_tokens));
   const size_t blocks = sequence.blocks;
-  for (int group : attention_groups_) {
+  for (int group : layout.block_groups) {
     Holding& holding = sequence.holdings[group];
     int before = holding.count;
     if (holding.pages.size() > blocks) holding.note_change(blocks, holding.pages.size());
     for (; holding.pages.size() > blocks; --holding.count) {
-      pages.unpin(holding.pages.back(), sequence.fence);
+      sequences.unpin(sequence, holding.pages.back());
       holding.pages.pop_back();
       holding.slots.pop_back();
     }
-    BlockRange stale = pages.groups[group].stale(sequence.committed, block_tokens);
+    BlockRange stale = layout.kind(group).stale(layout.at(sequence.committed));
     stale.begin = std::max(stale.begin, holding.stale_end);
     if (stale.begin < stale.end) {
-      if (pages.adaptive) pages.adaptive->window_passed(sequence, group, stale);
+      pages.policy->went_stale(sequence, group, stale);
       for (int block = stale.begin; block < stale.end; ++block, --holding.count) {
-        pages.unpin(std::exchange(holding.pages[block], kNoPage), sequence.fence);
+        sequences.unpin(sequence, std::exchange(holding.pages[block], kNoPage));
         holding.slots[block] = 0;
       }
       holding.stale_end = stale.end;
       holding.note_change(stale.begin, stale.end);
     }
-    if (holding.count != before) charge(sequence, group, holding.count);
+    if (holding.count != before) sequences.charge(sequence, group, holding.count);
   }
 }
 

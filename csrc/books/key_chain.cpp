@@ -1,0 +1,73 @@
+#include "books/key_chain.h"
+
+namespace kvflow {
+namespace {
+
+Key key_in_group(const Key& block, int32_t group) { return chain(block, &group, sizeof group); }
+
+}  // namespace
+
+// keys[i] covers the first i blocks.
+void KeyChain::extend(Sequence& sequence, int blocks) const {
+  std::vector<Key>& keys = sequence.keys;
+  const PrefixTree& tree = pages.tree;
+  // With stores the tree has keys of its own, so what it holds is not hashed again.
+  NodeId node = keys.empty() && tree.keyed() ? tree.find_root(sequence.scope) : kNoNode;
+  if (keys.empty()) keys.push_back(sha256(sequence.scope.data(), sequence.scope.size()));
+  while (std::ssize(keys) <= blocks) {
+    Tokens block = Tokens(sequence.tokens)
+                       .subspan((keys.size() - 1) * layout.block_tokens, layout.block_tokens);
+    if (node != kNoNode) node = tree.find(node, block);
+    keys.push_back(node != kNoNode ? tree.key(node) : tree.marks.extend(keys.back(), block));
+  }
+}
+
+std::vector<Key> KeyChain::block_keys(Sequence& sequence, int blocks) const {
+  blocks = std::min(blocks, sequence.known() / layout.block_tokens);
+  extend(sequence, blocks);
+  std::vector<Key>& keys = sequence.page_keys;
+  for (int block = keys.size() / layout.size() + 1; block <= blocks; ++block) {
+    for (int group = 0; group < layout.size(); ++group)
+      keys.push_back(key_in_group(sequence.keys[block], group));
+  }
+  return {keys.begin(), keys.begin() + std::max(blocks, 0) * layout.size()};
+}
+
+Key KeyChain::page_key(PageId id) const {
+  return key_in_group(pages.tree.key(pages[id].node), pages[id].group);
+}
+
+std::vector<PageRange> KeyChain::pages_to_load(Sequence& sequence) const {
+  std::vector<PageRange> ranges;
+  for (auto [group, index, block, written] : sequence.to_load) {
+    extend(sequence, block + 1);
+    PageId id = sequence.holdings[group].pages[index];
+    ranges.push_back({key_in_group(sequence.keys[block + 1], group), pages.offset(id, kDevice),
+                      pages.bytes(id)});
+  }
+  return ranges;
+}
+
+std::vector<PageRange> KeyChain::own_pages(Sequence& sequence, const std::string& secret,
+                                           int tokens) const {
+  Key base = sha256(secret.data(), secret.size());
+  std::vector<PageRange> ranges;
+  layout.for_live_entries(sequence.committed, tokens, [&](const Entry& entry) {
+    const auto& held = sequence.holdings[entry.group].pages;
+    if (entry.index >= std::ssize(held)) return;
+    int32_t place[] = {entry.group, entry.index};
+    ranges.push_back({chain(base, place, sizeof place), pages.offset(held[entry.index], kDevice),
+                      pages.bytes(held[entry.index])});
+  });
+  return ranges;
+}
+
+Key KeyChain::fingerprint(Sequence& sequence) const {
+  int end = std::min(sequence.committed, sequence.known()), blocks = end / layout.block_tokens;
+  extend(sequence, blocks);
+  Tokens tail =
+      Tokens(sequence.tokens).subspan(blocks * layout.block_tokens, end % layout.block_tokens);
+  return pages.tree.marks.extend(sequence.keys[blocks], tail);
+}
+
+}  // namespace kvflow

@@ -1,0 +1,62 @@
+// A model's groups of layers, and which pages a request has in each.
+#pragma once
+
+#include <memory>
+
+#include "kinds/layer_kind.h"
+
+namespace kvflow {
+
+// Layers of one kind, which share their pages.
+struct Group {
+  int64_t page_bytes;
+  std::shared_ptr<const LayerKind> kind;
+
+  bool full() const { return kind->keeps == LayerKind::Keeps::kEveryBlock; }
+  bool state() const { return kind->keeps == LayerKind::Keeps::kState; }
+};
+
+// One place in a request's tables.
+struct Entry {
+  int group, index;
+  int block;     // What its page is cached under.
+  bool written;  // By tokens still to come.
+};
+
+struct Layout {
+  Layout(int block_tokens, int extra_tokens, std::vector<Group> all)
+      : block_tokens(block_tokens), extra_tokens(extra_tokens), groups(std::move(all)) {
+    for (int group = 0; group < size(); ++group) {
+      (groups[group].state() ? state_groups : block_groups).push_back(group);
+      goes_stale |= kind(group).keeps == LayerKind::Keeps::kRecentBlocks;
+    }
+  }
+
+  int size() const { return static_cast<int>(groups.size()); }
+  const LayerKind& kind(int group) const { return *groups[group].kind; }
+  bool has_state() const { return !state_groups.empty(); }
+  Position at(int tokens) const { return {tokens, block_tokens}; }
+  int blocks_for(int tokens) const { return static_cast<int>(ceil_div(tokens, block_tokens)); }
+
+  // Visits each entry that has a page, in a request at `committed` with room for `capacity`.
+  void for_live_entries(int committed, int capacity, auto&& visit) const {
+    for (int group = 0; group < size(); ++group) {
+      const BlockRange stale = kind(group).stale(at(committed));
+      const int length = kind(group).table_length(at(capacity));
+      const int first = kind(group).first_block(at(committed));
+      const int written = kind(group).first_written(at(committed));
+      for (auto [begin, end] :
+           {BlockRange{0, std::min(stale.begin, length)}, {stale.end, length}}) {
+        for (int index = begin; index < end; ++index)
+          visit(Entry{group, index, first + index, index >= written});
+      }
+    }
+  }
+
+  const int block_tokens, extra_tokens;
+  const std::vector<Group> groups;
+  std::vector<int> block_groups, state_groups;
+  bool goes_stale = false;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,41 @@
+// Finding room for a page: evicting, writing down to the host, and changing a tier's size.
+#pragma once
+
+#include "pages/transfers.h"
+
+namespace kvflow {
+
+class Allocator {
+ public:
+  Allocator(PageDirectory& pages, Transfers& transfers, int64_t write_ahead_bytes)
+      : pages_(pages),
+        transfers_(transfers),
+        write_ahead_bytes_(write_ahead_bytes),
+        claimed_cursor_(pages.layout.size()) {}
+
+  // A pinned private page for each of `groups`; or false, and none, until transfers end.
+  bool allocate(std::span<const int> groups, std::vector<PageId>& fresh, bool promised = true);
+  bool write_to_host(PageId id);
+  bool host_could_hold(std::span<const int64_t> pages) const;
+  // Pages that find no host slot go unwritten; if `patient`, only once no host copy is running.
+  void write_dirty(bool patient = true);
+  // Starts what the next allocations would otherwise wait for.
+  void work_ahead();
+  void set_limit(Tier tier, int slabs);
+  // Sends the pages past the limit on their way. Returns whether all have gone.
+  bool vacate_end(Tier tier);
+
+ private:
+  // `wanted_bytes` is all that the caller still needs.
+  Slot find_slot(int group, int64_t wanted_bytes, bool promised);
+  bool make_room(int group, int64_t wanted_bytes, int64_t& foreign_bytes);
+  bool make_room_in_claimed(int group, int64_t wanted_bytes);
+  bool empty_slab(int slab);
+
+  PageDirectory& pages_;
+  Transfers& transfers_;
+  const int64_t write_ahead_bytes_;
+  std::vector<int> claimed_cursor_;
+};
+
+}  // namespace kvflow

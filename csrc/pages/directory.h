@@ -1,0 +1,126 @@
+// Every page in memory: who holds it, where its copies are, and how near it is to eviction.
+#pragma once
+
+#include "pages/event_log.h"
+#include "pages/eviction_policy.h"
+#include "pages/ledger.h"
+#include "pages/write_queue.h"
+
+namespace kvflow {
+
+// Why a page leaves the tree.
+enum class Removal {
+  kEvicted,   // For its room, or with a page that went for its room.
+  kUnusable,  // No hit could use it.
+  kObsolete,  // Cleared, or replaced by a page that serves the same hits.
+};
+
+// Of one group in one tier.
+struct Counters {
+  int64_t in_use = 0;
+  int64_t evictions = 0;
+  double eviction_age = 0;
+  int64_t copied_in = 0;  // Pages that came from the other tier.
+};
+
+// The device pages that the policy has given up, by stage.
+struct Leaving {
+  Queue<PageId> dirty, waiting, clean;
+  int64_t unready_bytes = 0, clean_bytes = 0;
+};
+
+class PageDirectory {
+ public:
+  PageDirectory(const Layout& layout, const Geometry& device, const Geometry& host, bool stores);
+
+  // Whoever changes a page's fields calls `refile`, or one of the calls that end in it.
+  Page& operator[](PageId id) { return records_[id]; }
+  const Page& operator[](PageId id) const { return records_[id]; }
+  TierLinks links(Tier tier) { return {records_, tier}; }
+  bool has_host() const { return pools[kHost].bound() > 0; }
+  int64_t offset(PageId id, Tier tier) const {
+    return pools[tier].offset(records_[id].group, records_[id].slot[tier]);
+  }
+  int64_t bytes(PageId id) const { return layout.groups[records_[id].group].page_bytes; }
+  const Leaving& leaving() const { return leaving_; }
+  int64_t pinned_on_host(int group) const { return pinned_on_host_[group]; }
+
+  // References.
+  void pin(PageId id);
+  void unpin(PageId id);
+  void pin_on_host(PageId id, int change);
+  void mark_busy(PageId id, Tier tier, int change);
+  void touch(PageId id);
+  void set_written(PageId id, bool written);
+  void set_priority(NodeId node, uint8_t priority);
+  // Whether a new request may be given this published page.
+  bool usable(PageId id) const {
+    const Page& page = records_[id];
+    return id != kNoPage &&
+           !(page.on_device() && pools[kDevice].retiring(page.group, page.slot[kDevice]));
+  }
+  bool may_pin(PageId id) const;
+
+  // Slots. A page is made, private and pinned, in a slot just taken from the device's pool.
+  PageId create(int group, Slot slot);
+  void give_host_slot(PageId id, Slot slot);
+  // Gives the device slot of `blank` to `id`, which is pinned and has none.
+  void move_slot(PageId blank, PageId id);
+  void free_slot(PageId id, Tier tier);
+  // Starts a ranked page on its way off the device.
+  void demote(PageId id);
+  void evict(PageId id, Tier tier);
+  // Brings the page's queues, slots and announcements in line with its fields.
+  void refile(PageId id);
+  void refile_leaving();
+
+  // The tree. Publishing replaces the node's page, if it has one.
+  void publish(PageId id, NodeId node, Ticket written_by);
+  void withdraw(PageId id, Removal why = Removal::kUnusable);
+  void remove_leaf(NodeId node, Removal why);
+  // Removes `node` and its ancestors for as long as they are leaves that no hit could end in.
+  void trim(NodeId node, Removal why = Removal::kUnusable);
+  void clear();
+
+  // The stores.
+  void queue_all_for_stores();
+  void unqueue_for_stores(PageId id, NodeId node);
+  void set_shedding(bool shedding);
+
+  // `expected` has each page's references, recounted from the requests and the transfers.
+  void audit(std::span<const Page> expected) const;
+  uint32_t id_end() const { return ids_.end(); }
+
+  const Layout& layout;
+  PrefixTree tree;
+  Pool pools[kTiers];
+  Ledger ledger;
+  EventLog events{tree, records_};
+  WriteQueue write_queue;
+  std::unique_ptr<EvictionPolicy> policy;
+  std::vector<Counters> counters[kTiers];  // By group.
+  float now = 0;
+  uint32_t tick = 0;
+
+ private:
+  Stage device_stage(const Page& page) const;
+  // The usual page, for which `refile` would have only its stage on the device to settle.
+  bool only_cached_on_device(const Page& page) const {
+    return page.node != kNoNode && page.on_device() && page.slot[kHost] == kNoSlot &&
+           !events.active();
+  }
+  void move(PageId id, Tier tier, Stage stage) {
+    if (records_[id].stage[tier] != stage) change_stage(id, tier, stage);
+  }
+  void change_stage(PageId id, Tier tier, Stage stage);
+  void count_use(const Page& page, int change);
+  void count_eviction(const Page& page, Tier tier);
+  void detach(PageId id, Removal why);
+
+  PageRecords records_;
+  IdSource<PageId> ids_;
+  Leaving leaving_;
+  std::vector<int64_t> pinned_on_host_;
+};
+
+}  // namespace kvflow

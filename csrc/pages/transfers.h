@@ -1,0 +1,80 @@
+// Every movement of bytes into or out of pages. Each holds its slots from its start to `finish`.
+#pragma once
+
+#include <unordered_map>
+
+#include "pages/directory.h"
+
+namespace kvflow {
+
+// The first three are the numbers of kvflow.devices.device.Route.
+enum class Route {
+  kDeviceToDevice,
+  kDeviceToHost,
+  kHostToDevice,
+  kDeviceToStore,
+  kHostToStore,
+  kOutside,  // A forward pass, a store's read or a hand-off: the books only hold its device pages.
+};
+
+struct Transfer {
+  Route route;
+  std::vector<std::pair<PageId, PageId>> pages;  // Source and destination; the same in a move.
+
+  bool is_copy() const { return route <= Route::kHostToDevice; }
+  Tier from() const {
+    return route == Route::kHostToDevice || route == Route::kHostToStore ? kHost : kDevice;
+  }
+  Tier to() const { return route == Route::kDeviceToHost ? kHost : kDevice; }
+};
+
+class Transfers {
+ public:
+  explicit Transfers(PageDirectory& pages) : pages_(pages) {}
+
+  Ticket open_fence() { return open(Route::kOutside); }
+  // Keeps a pinned page's slot until `fence` ends, if it still runs.
+  void hold(PageId id, Ticket fence) {
+    if (!running(fence)) return;
+    running_[fence].pages.emplace_back(id, id);
+    ++pages_[id].busy[kDevice];
+  }
+  // Into the device slot of `destination`, from the nearest copy of `source`.
+  Ticket copy(PageId source, PageId destination);
+  // Into the page's new host slot. The caller has marked its device slot busy.
+  void copy_to_host(PageId id);
+  // The copies queued since the last call, a batch for each route, for the caller to start.
+  std::vector<Ticket> take_queued();
+  // The write queue's oldest pages that lie in one tier, or no ticket.
+  Ticket take_unstored(int64_t max_bytes);
+  void finish(Ticket ticket, bool succeeded);
+
+  const Transfer& operator[](Ticket ticket) const { return running_.at(ticket); }
+  bool running(Ticket ticket) const { return ticket != kNoTicket && running_.contains(ticket); }
+  bool has_queued() const { return !queued_.empty(); }
+  bool quiet() const { return running_.empty() && pages_.write_queue.empty(); }
+  bool host_busy() const { return count(Route::kDeviceToHost) || count(Route::kHostToDevice); }
+  // On the device, being read by a store.
+  int64_t storing_bytes() const { return storing_bytes_; }
+  uint64_t failures() const { return failures_; }
+  // Adds its references to `expected`, for an audit.
+  void recount(std::span<Page> expected) const;
+
+ private:
+  static constexpr int kRoutes = static_cast<int>(Route::kOutside) + 1;
+
+  int count(Route route) const { return counts_[static_cast<int>(route)]; }
+  Ticket open(Route route);
+  Ticket enqueue(Route route, PageId source, PageId destination);
+
+  PageDirectory& pages_;
+  std::unordered_map<Ticket, Transfer> running_;
+  std::vector<Ticket> queued_;
+  Ticket joinable_[kRoutes] = {};  // The batch that further copies join.
+  int counts_[kRoutes] = {};
+  uint32_t last_ticket_ = 0;
+  int64_t storing_bytes_ = 0;
+  uint64_t failures_ = 0;
+};
+
+}  // namespace kvflow

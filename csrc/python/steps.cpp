@@ -1,0 +1,145 @@
+// A batch's rows, its steps and its kernel tables.
+#include <numeric>
+
+#include "python/core.h"
+#include "python/read_tokens.h"
+#include "tables/tables.h"
+
+namespace kvflow {
+namespace {
+
+// Sequences that are stepped together.
+struct RowList {
+  std::vector<std::shared_ptr<Sequence>> owned;
+  std::vector<Sequence*> rows;
+};
+
+template <int Sequence::* field>
+nb::object column(const RowList& list) {
+  std::vector<int> values;
+  for (const Sequence* row : list.rows) values.push_back(row->*field);
+  return to_array<int32_t>(std::move(values));
+}
+
+// One count for all rows, or one each.
+std::vector<int> read_counts(nb::handle counts, size_t rows) {
+  std::vector<int> read;
+  if (PyLong_Check(counts.ptr()) || !PySequence_Check(counts.ptr())) {
+    Py_ssize_t count = PyBool_Check(counts.ptr()) ? -1 : PyNumber_AsSsize_t(counts.ptr(), nullptr);
+    PyErr_Clear();
+    if (count < 0) throw InvalidArgument("a count of tokens must be a whole number, 0 or more");
+    read.assign(rows, static_cast<int>(std::min<Py_ssize_t>(count, INT32_MAX)));
+    return read;
+  }
+  read_integers(counts, "counts", read);
+  if (read.size() != rows) {
+    throw InvalidArgument("got " + std::to_string(read.size()) + " counts for " +
+                          std::to_string(rows) + " rows; give one for each row");
+  }
+  return read;
+}
+
+std::vector<Token> read_step_tokens(nb::handle source, std::span<const int> counts) {
+  std::vector<Token> tokens;
+  read_integers(source, "tokens", tokens);
+  int64_t expected = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+  if (std::ssize(tokens) != expected) {
+    throw InvalidArgument("got " + std::to_string(tokens.size()) + " tokens where the rows take " +
+                          std::to_string(expected) +
+                          "; give one for each row, or say how many with counts");
+  }
+  return tokens;
+}
+
+Outcome reserve(Books& books, const RowList& list, nb::handle counts) {
+  return books.steps.reserve(list.rows, read_counts(counts, list.rows.size()));
+}
+
+std::vector<int> commit(Books& books, const RowList& list, nb::handle source, nb::handle counts,
+                        Ticket fence, bool publish) {
+  std::vector<Token> tokens;
+  std::vector<int> read;
+  if (counts.is_none()) {
+    read_integers(source, "tokens", tokens);
+    read.assign(list.rows.size(), tokens.size());
+  } else {
+    read = read_counts(counts, list.rows.size());
+    tokens = read_step_tokens(source, read);
+  }
+  Tokens view(tokens);
+  return books.steps.commit(list.rows, read, &view, fence, publish);
+}
+
+std::vector<int> advance(Books& books, const RowList& list, nb::handle counts, Ticket fence) {
+  return books.steps.commit(list.rows, read_counts(counts, list.rows.size()), nullptr, fence, true);
+}
+
+void supply(Books& books, const RowList& list, nb::handle starts, nb::handle counts,
+            nb::handle source) {
+  std::vector<int> read = read_counts(counts, list.rows.size());
+  books.steps.supply(list.rows, read_counts(starts, list.rows.size()), read,
+                     read_step_tokens(source, read));
+}
+
+}  // namespace
+
+void bind_steps(nb::module_& module, nb::class_<Books>& books) {
+  nb::class_<RowList>(module, "Rows")
+      .def("__init__",
+           [](RowList* self, std::vector<std::shared_ptr<Sequence>> owned) {
+             new (self) RowList{std::move(owned), {}};
+             for (const auto& sequence : self->owned) self->rows.push_back(sequence.get());
+           })
+      .def("first_not_running",
+           [](const RowList& self) {
+             auto found = std::ranges::find(self.rows, false, &Sequence::running);
+             return found == self.rows.end() ? -1 : found - self.rows.begin();
+           })
+      .def("committed", &column<&Sequence::committed>)
+      .def("steps", &column<&Sequence::step>)
+      .def("measure", [](const RowList& self, int group) {
+        auto [rows, tokens, blocks] = KernelTables::measure(self.rows, group);
+        return std::array{rows, tokens, blocks};
+      });
+
+  nb::class_<KernelTables>(module, "KernelTables")
+      .def("__init__",
+           [](KernelTables* self, int group, bool recurrent, int block_tokens, bool packed,
+              std::array<int64_t, 3> limit) {
+             new (self) KernelTables(group, kind_of(0, 0, recurrent), block_tokens, packed,
+                                     {limit[0], limit[1], limit[2]});
+           })
+      .def("offsets",
+           [](const KernelTables& self) {
+             std::vector<int64_t> offsets;
+             for (int field = 0; field <= KernelTables::kEnd; ++field)
+               offsets.push_back(self.offset(KernelTables::Field(field)));
+             return offsets;
+           })
+      .def("update", [](KernelTables& self, const RowList& rows,
+                        nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> buffer) {
+        if (static_cast<int64_t>(buffer.size()) < self.offset(KernelTables::kEnd))
+          throw InvalidArgument("the tables' buffer is too small");
+        return to_array<int64_t>(self.update(rows.rows, buffer.data()), 2);
+      });
+
+  module.def(
+      "read_tokens",
+      [](nb::handle source) {
+        std::vector<Token> tokens;
+        read_integers(source, "tokens", tokens);
+        return to_array<int32_t>(std::move(tokens));
+      },
+      nb::arg().none());
+  module.def(
+      "read_counts",
+      [](nb::handle counts, size_t rows) { return to_array<int32_t>(read_counts(counts, rows)); },
+      nb::arg().none(), nb::arg());
+  books.def("reserve", &reserve, nb::arg(), nb::arg().none())
+      .def("commit", &commit, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("advance", &advance, nb::arg(), nb::arg().none(), nb::arg())
+      .def("supply", &supply, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("snapshot_position", on(&Books::publisher, &Publisher::snapshot_position));
+}
+
+}  // namespace kvflow
