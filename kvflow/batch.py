@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from kvflow._native import core
 from kvflow.cache import Cache, Tokens
-from kvflow.devices.device import Stream
+from kvflow.devices.device import Device, Stream
 from kvflow.errors import InvalidArgumentError
-from kvflow.runtime import steps
 from kvflow.runtime.arguments import checked_count
-from kvflow.runtime.copies import DONE
+from kvflow.runtime.gate import Gate
 from kvflow.runtime.request import Request
-from kvflow.runtime.services import Services
+from kvflow.runtime.room import DONE, Room
+from kvflow.runtime.steps import Steps, check_running
 from kvflow.sizes import format_size
 from kvflow.tables import IndptrTables, PaddedTables, TableBuffer
 
@@ -31,14 +31,13 @@ class PendingTokens:
     """A step whose positions have advanced, and whose token ids are still to come."""
 
     def __init__(
-        self, services: Services, rows: core.Rows, starts: NDArray[np.int32], counts: Counts
+        self, steps: Steps, rows: core.Rows, starts: NDArray[np.int32], counts: Counts
     ) -> None:
-        self._services, self._rows, self._starts, self._counts = services, rows, starts, counts
+        self._steps, self._rows, self._starts, self._counts = steps, rows, starts, counts
 
     def supply(self, tokens: Tokens) -> None:
         """Give the step's ids, row after row as the batch then was. Rows that ended are skipped."""
-        self._services.books.supply(self._rows, self._starts, self._counts, tokens)
-        self._services.tiers.flush()
+        self._steps.supply(self._rows, self._starts, self._counts, tokens)
 
 
 class Batch:
@@ -49,16 +48,18 @@ class Batch:
 
     def __init__(
         self,
-        services: Services,
+        room: Room,
+        device: Device,
+        steps: Steps,
+        gate: Gate,
         caches: Iterable[Cache],
         stream: Stream,
         max_rows: int | None,
         max_tokens: int | None,
         max_length: int | None,
     ) -> None:
-        self._services = services
-        self._stream = services.tiers.checked_stream(stream)
-        self._max_rows = max_rows and checked_count("max_rows", max_rows, 1)
+        self._room, self._device, self._steps, self._gate = room, device, steps, gate
+        self._stream = steps.checked_stream(stream)
         self._limit = self._fixed_limit(max_rows, max_tokens, max_length)
         self._buffers: dict[tuple[int, bool], TableBuffer] = {}
         self._outgrown: list[TableBuffer] = []
@@ -73,7 +74,7 @@ class Batch:
                     "max_tokens and max_length fix a size; give max_rows too"
                 )
             return None
-        capacity = self._services.tiers.capacity
+        capacity = self._room.capacity
         rows = checked_count("max_rows", rows, 1)
         tokens = capacity.chunk + rows * capacity.decode_step if tokens is None else tokens
         length = capacity.max_sequence_length if length is None else length
@@ -81,7 +82,7 @@ class Batch:
         limit = [
             rows,
             checked_count("max_tokens", tokens, 1),
-            -(-end // self._services.config.tokens_per_block),
+            -(-end // self._room.config.tokens_per_block),
         ]
         if (size := 4 * rows * limit[2] + 16 * limit[1]) > MAX_TABLE_BYTES:
             raise InvalidArgumentError(
@@ -108,10 +109,9 @@ class Batch:
             raise InvalidArgumentError("a batch takes a list of caches from `acquire`") from None
         if len(set(requests)) < len(requests):
             raise InvalidArgumentError("a cache is in the batch twice; give each once")
-        if self._max_rows and len(requests) > self._max_rows:
-            raise InvalidArgumentError(f"this batch holds {self._max_rows} rows; raise max_rows")
-        services = self._services
-        sequences = [request.sequence for request in requests if request.services is services]
+        if self._limit and len(requests) > self._limit[0]:
+            raise InvalidArgumentError(f"this batch holds {self._limit[0]} rows; raise max_rows")
+        sequences = [request.sequence for request in requests if request.room is self._room]
         if len(sequences) < len(requests):
             raise InvalidArgumentError("a cache belongs to another manager; batch it there")
         self._caches, self._requests, self._rows = listed, requests, core.Rows(sequences)
@@ -129,21 +129,23 @@ class Batch:
 
     def _agree_on_stream(self) -> None:
         """A row that ends must wait for the stream that last ran it: the batch's, or its own."""
-        services, requests, stream = self._services, self._requests, self._stream
+        requests, stream = self._requests, self._stream
         if stream is None:
-            stream = requests[0].stream if requests else services.config.stream
+            stream = requests[0].stream if requests else self._room.config.stream
         others = [one for one in requests if one.stream is not stream and one.stream != stream]
         if self._stream is not None:
             for request in others:
-                request.use_stream(stream)
+                self._steps.use_stream(request, stream)
         self._agreed = _MIXED if others and self._stream is None else stream
-        self._agreed_at = services.stream_changes
+        self._agreed_at = self._steps.stream_changes
 
-    def _use_stream(self, stream: Stream) -> Stream:
-        if stream is not None and stream is not self._stream:
-            self._stream = self._services.tiers.checked_stream(stream)
-            self._agree_on_stream()
-        elif self._agreed_at != self._services.stream_changes:
+    def _stream_for(self, stream: Stream) -> Stream:
+        """The stream of a call that was given `stream`. If that succeeds, it is to `_keep` it."""
+        if stream is not None:
+            return stream if stream is self._stream else self._steps.checked_stream(stream)
+        if self._stream is not None:
+            return self._stream
+        if self._agreed_at != self._steps.stream_changes:
             self._agree_on_stream()
         if self._agreed is _MIXED:
             raise InvalidArgumentError(
@@ -151,18 +153,25 @@ class Batch:
             )
         return self._agreed
 
+    def _keep(self, stream: Stream) -> None:
+        if stream is not None and stream is not self._stream:
+            self._stream = stream
+            self._agree_on_stream()
+        elif self._agreed_at != self._steps.stream_changes:
+            self._agree_on_stream()
+
     async def reserve(self, tokens: Counts, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past each row's committed ones."""
-        self._use_stream(stream)
-        arguments = self._services, self._requests, self._rows, tokens
-        if steps.try_reserve(*arguments) is not DONE:
-            await steps.reserve_slowly(*arguments)
+        self._stream_for(stream)
+        if self._steps.try_reserve(self._requests, self._rows, tokens) is not DONE:
+            await self._steps.reserve_slowly(self._requests, self._rows, tokens)
+        self._keep(stream)
 
     async def commit(
         self, tokens: Tokens, counts: Counts = 1, *, publish: bool = True, stream: Stream = None
     ) -> None:
         """Commit `counts` tokens to each row, given row after row. Rows that ended are skipped."""
-        services, requests, rows = self._services, self._requests, self._rows
+        requests, rows = self._requests, self._rows
         if rows.first_not_running() >= 0:
             each, alive = self._each(counts), self._alive()
             tokens = core.read_tokens(tokens)
@@ -172,24 +181,25 @@ class Batch:
                 )
             tokens, counts = tokens[np.repeat(alive, each)], each[alive]
             requests, rows = self._survivors("commit to")
-        fence = services.tiers.fence(self._use_stream(stream))
-        done = services.books.commit(
-            rows, tokens, 1 if counts is None else counts, fence, bool(publish)
+        done = self._steps.commit(
+            rows, tokens, 1 if counts is None else counts, self._stream_for(stream), bool(publish)
         )
-        steps.after_commit(services, requests, done)
+        self._keep(stream)
+        self._steps.after_commit(requests, done, publish)
 
     async def advance(
         self, counts: Counts | None = None, *, stream: Stream = None
     ) -> PendingTokens:
         """Commit a step whose token ids are still to come: by default, all that it reserved."""
-        services, requests, rows = self._services, self._requests, self._rows
+        requests, rows = self._requests, self._rows
         each = rows.steps() if counts is None else self._each(counts)
-        pending = PendingTokens(services, rows, rows.committed(), each)
+        pending = PendingTokens(self._steps, rows, rows.committed(), each)
         if rows.first_not_running() >= 0:
             each = each[self._alive()]
             requests, rows = self._survivors("advance")
-        fence = services.tiers.fence(self._use_stream(stream))
-        steps.after_commit(services, requests, services.books.advance(rows, each, fence))
+        done = self._steps.advance(rows, each, self._stream_for(stream))
+        self._keep(stream)
+        self._steps.after_commit(requests, done, True)
         return pending
 
     def _each(self, counts: Any) -> NDArray[np.int32]:
@@ -199,10 +209,10 @@ class Batch:
         return np.array([not request.ended for request in self._requests], dtype=np.bool_)
 
     def _survivors(self, call: str) -> tuple[list[Request], core.Rows]:
-        self._services.check_open()
+        self._gate.check_open()
         requests = [request for request in self._requests if not request.ended]
         rows = core.Rows([request.sequence for request in requests])
-        steps.check_running(requests, rows, call)
+        check_running(requests, rows, call)
         return requests, rows
 
     @overload
@@ -243,13 +253,16 @@ class Batch:
         """
         if form not in ("padded", "indptr"):
             raise InvalidArgumentError(f'form must be "padded" or "indptr", not {form!r}')
-        self._services.check_open()
-        steps.check_running(self._requests, self._rows, "get the tables of")
-        group = self._services.tiers.layout.placement(layer, draft).group
+        self._gate.check_open()
+        check_running(self._requests, self._rows, "get the tables of")
+        group = self._room.layout.placement(layer, draft).group
         size = self._rows.measure(group)
         buffer = self._buffer(group, form == "indptr", size)
         if on_device:
-            return buffer.on_device(self._rows, self._use_stream(stream))
+            self._gate.check_thread()
+            tables = buffer.on_device(self._rows, self._stream_for(stream))
+            self._keep(stream)
+            return tables
         return buffer.on_host(self._rows, size)
 
     def _buffer(self, group: int, packed: bool, size: list[int]) -> TableBuffer:
@@ -268,9 +281,11 @@ class Batch:
                 f"this step has {size[1]} tokens and rows of up to {size[2]} blocks, but the batch "
                 f"holds {self._limit[1]} and {self._limit[2]}; raise its max_tokens or max_length"
             )
-        if self._services.tiers.layout.groups[group].recurrent:
+        if self._room.layout.groups[group].recurrent:
             limit[2] = 1
-        grown = self._buffers[group, packed] = TableBuffer(self._services, group, packed, limit)
+        grown = self._buffers[group, packed] = TableBuffer(
+            self._room, self._device, group, packed, limit
+        )
         if buffer:
             self._outgrown.append(buffer)  # A queued kernel may still read it.
         return grown

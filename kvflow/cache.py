@@ -2,50 +2,30 @@
 
 from __future__ import annotations
 
-import os
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from kvflow._native.core import Outcome
 from kvflow.devices.device import Stream
-from kvflow.errors import InvalidArgumentError, InvalidStateError, StoreError
+from kvflow.errors import InvalidStateError
 from kvflow.lifecycle import State
-from kvflow.runtime import steps
+from kvflow.runtime.admission import Admission, WaitReason
 from kvflow.runtime.arguments import checked_count, checked_id, checked_length
-from kvflow.runtime.copies import DEVICE, DONE
+from kvflow.runtime.arrival import Arrivals
+from kvflow.runtime.gate import Gate
+from kvflow.runtime.handlers import Handlers
+from kvflow.runtime.origins import Origins
 from kvflow.runtime.request import Request, Transition
+from kvflow.runtime.room import DONE
+from kvflow.runtime.steps import Steps
+
+__all__ = ["Cache", "Tokens", "Transition", "WaitReason"]
 
 Tokens = Sequence[int] | NDArray[np.integer[Any]] | Any
 """A list, a NumPy array or any buffer of integers from 0 to 2**31 - 1."""
-
-HANDOFF_BYTES = 16
-
-
-@attrs.frozen
-class WaitReason:
-    """Why a request is not running yet."""
-
-    cause: str
-    """`queue`, `memory`, `copies` or `lookup`; the scheduler adds causes of its own."""
-    pool: str | None = None
-    pages_needed: dict[str, int] = attrs.Factory(dict)
-    """By group, what admission would promise it."""
-    pages_free: dict[str, int] = attrs.Factory(dict)
-    behind: str | None = None
-    """The id of the request at the head of the line."""
-    position: int = 0
-
-    def __str__(self) -> str:
-        text = f"waiting for {self.cause}"
-        if self.behind is not None:
-            text += f", at position {self.position} behind {self.behind!r}"
-        for group, pages in self.pages_needed.items():
-            text += f"; {self.pool} pages of {group}: {pages} needed, {self.pages_free[group]} free"
-        return text
 
 
 class Cache:
@@ -54,9 +34,18 @@ class Cache:
     A call that is cancelled while it waits ends the cache. One that is refused changes nothing.
     """
 
-    __slots__ = ("__weakref__", "_request")
-
-    def __init__(self, request: Request) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        handlers: Handlers,
+        steps: Steps,
+        arrivals: Arrivals,
+        admission: Admission,
+        origins: Origins,
+        request: Request,
+    ) -> None:
+        self._gate, self._handlers, self._steps = gate, handlers, steps
+        self._arrivals, self._admission, self._origins = arrivals, admission, origins
         self._request = request
 
     def __repr__(self) -> str:
@@ -90,7 +79,8 @@ class Cache:
     @property
     def reused_tokens(self) -> int:
         """The tokens of the prompt that it did not have to compute."""
-        return sum(self._request.reused)
+        request = self._request
+        return sum(request.reused) if request.reuse_limit is None else 0
 
     @property
     def committed_tokens(self) -> int:
@@ -103,12 +93,12 @@ class Cache:
         sequence = self._request.sequence
         if sequence.on_device or sequence.on_host:
             return "device" if sequence.on_device else "host"
-        return "disk" if self._request.stored_keys is not None else None
+        return self._arrivals.store_of(self._request)
 
     @property
     def snapshot_position(self) -> int | None:
         """Where the next chunk of the prompt should end, for a snapshot of its state to pay."""
-        return self._request.books.snapshot_position(self._request.sequence) or None
+        return self._request.room.books.snapshot_position(self._request.sequence) or None
 
     def pages_to_finish(self) -> dict[str, int]:
         """By group, the most pages that it may yet need beyond those that it holds."""
@@ -118,23 +108,24 @@ class Cache:
             max(0, pages - held)
             for pages, held in zip(needed, request.sequence.held(), strict=True)
         )
-        return request.services.by_group([0 if request.ended else pages for pages in more])
+        return request.room.by_group([0 if request.ended else pages for pages in more])
 
     def page_table(self, layer: int, *, draft: bool = False) -> NDArray[np.int32]:
         """One page per block, or the one state page. Valid until its next reserve or commit."""
-        request = self._running("get the page table of")
-        return request.sequence.page_table(
-            request.services.tiers.layout.placement(layer, draft).group
-        )
+        request = self._request
+        request.check_running("get the page table of")
+        return request.sequence.page_table(request.room.layout.placement(layer, draft).group)
 
     async def reserve(self, tokens: int, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past the committed ones."""
-        request = self._request
+        request, steps = self._request, self._steps
         if stream is not None:
-            request.use_stream(stream)
-        if steps.try_reserve(request.services, (request,), request.rows, tokens) is not DONE:
-            with request.cancelling():
-                await steps.reserve_slowly(request.services, (request,), request.rows, tokens)
+            steps.checked_stream(stream)
+        if steps.try_reserve((request,), request.rows, tokens) is not DONE:
+            with self._handlers.cancelling(request):
+                await steps.reserve_slowly((request,), request.rows, tokens)
+        if stream is not None:
+            steps.use_stream(request, stream)
 
     async def commit(self, tokens: Tokens, *, publish: bool = True, stream: Stream = None) -> None:
         """Say that these tokens' KV is written, or enqueued on the stream.
@@ -142,89 +133,75 @@ class Cache:
         Whatever else was reserved past the prompt is given back. After `publish=False`, nothing
         more of this request is ever shared.
         """
-        request = self._running("commit to")
-        if stream is not None:
-            request.use_stream(stream)
-        services = request.services
-        fence = services.tiers.fence(request.stream)
-        done = request.books.commit(request.rows, tokens, None, fence, bool(publish))
-        steps.after_commit(services, (request,), done)
+        request, steps = self._request, self._steps
+        request.check_running("commit to")
+        if stream is None:
+            done = steps.commit(request.rows, tokens, None, request.stream, bool(publish))
+        else:
+            done = steps.commit(
+                request.rows, tokens, None, steps.checked_stream(stream), bool(publish)
+            )
+            steps.use_stream(request, stream)
+        steps.after_commit((request,), done, publish)
 
     async def suspend(self, *, stream: Stream = None) -> None:
         """Offer its room to others. Its pages move down, whole, when the room is wanted."""
+        self._gate.check_thread()
         request = self._request
-        request.use_stream(stream)
-        request.fire("suspend")
-        await request.settle("suspend")
+        request.check_event("suspend")
+        self._steps.use_stream(request, stream)
+        self._handlers.fire(request, "suspend")
+        await self._handlers.settle(request, "suspend")
 
     async def resume(self) -> None:
         """Wait for admission, and for its pages to reach the device."""
+        self._gate.check_thread()
         request = self._request
         if request.pending != "resume":
-            if not request.admitted_before and not request.ended:
-                request.services.admission.check_not_full()
-            request.fire("resume")
+            if not request.admitted and not request.ended:
+                self._admission.check_not_full()
+            self._handlers.fire(request, "resume")
         if request.pending or request.ended:
-            await request.settle("resume")
+            await self._handlers.settle(request, "resume")
 
     def try_resume(self) -> bool:
         """Start to resume, if it can be admitted right now. `state` changes once its pages are in.
 
         If it cannot, this starts what would make room; `manager.watch` tells when to try again.
         """
+        self._gate.check_thread()
         request = self._request
-        request.check("resume")
-        services = request.services
-        if not request.sequence.on_device:
-            if not self.look_up():
-                return False
-            if services.admission.head is not None or not services.admission.try_admit(request):
-                return False
-        if not request.ended:
-            request.fire("resume")
-        return True
+        request.check_event("resume")
+        admitted = self._arrivals.try_admit(request)
+        if admitted and not request.ended:
+            self._handlers.fire(request, "resume")
+        return admitted
 
     def look_up(self) -> bool:
-        """Ask the disk and remote tiers for its prefix, once. Returns whether they have answered.
+        """Ask the stores for its prefix, once. Returns whether they have answered.
 
         Resuming does this too. Doing it earlier lets the round trips of several requests overlap.
         """
-        request = self._request
-        if request.looked_up or request.ended:
-            return True
-        return not request.loading and request.services.tasks.run(request.look_up())
+        self._gate.check_thread()
+        return self._arrivals.look_up(self._request)
 
     def why_waiting(self) -> WaitReason | None:
         """None once it runs or has ended, and while it could resume at once."""
-        request = self._request
-        services, admission = request.services, request.services.admission
-        if request.ended or self.state is not State.SUSPENDED:
-            return None
-        if request.placed or request.loading:
-            return WaitReason("copies" if request.placed else "lookup")
-        if request.sequence.on_device:
-            return None
-        needed, free = (
-            services.by_group(request.promise()),
-            services.by_group(services.free_pages()),
-        )
-        if (head := admission.head) is not None and head is not request:
-            return WaitReason("queue", "device", needed, free, head.id, admission.ahead_of(request))
-        return WaitReason("memory" if request.shortfall else "copies", "device", needed, free)
+        return self._admission.why_waiting(self._request)
 
     def probe(self) -> int:
         """The tokens that it would reuse if it were admitted now. Nothing is pinned."""
         request = self._request
         if request.reuse_limit is None or request.ended:
             return self.reused_tokens
-        return request.books.probe(request.sequence, request.reuse_limit)
+        return request.room.books.probe(request.sequence, request.reuse_limit)
 
     async def limit_reuse(self, tokens: int) -> int:
         """Cut the hit back to at most `tokens`, before the first commit. Returns `reused_tokens`.
 
         Windows and recurrent state cannot resume everywhere, so it may be less than asked for.
         """
-        request = self._running("limit the reuse of")
+        self._request.check_running("limit the reuse of")
         tokens = checked_count("tokens", tokens)
         if tokens >= self.reused_tokens:
             return self.reused_tokens
@@ -234,7 +211,8 @@ class Cache:
                 "tokens; call limit_reuse before the first commit"
             )
         await self.suspend()
-        request.match_again(tokens)
+        self._request.check_event("resume")  # Another task may have been quicker.
+        self._arrivals.match_again(self._request, tokens)
         await self.resume()
         return self.reused_tokens
 
@@ -246,105 +224,56 @@ class Cache:
         By default it may grow as long as this one. Forks do not queue, since their parents hold
         pages: where there is no room this raises OutOfPagesError.
         """
-        parent = self._settled("fork")
-        services, sequence, capacity = (
-            parent.services,
-            parent.sequence,
-            parent.services.tiers.capacity,
-        )
+        self._gate.check_thread()
+        parent, sequence = self._request, self._request.sequence
+        parent.check_between_steps("fork")
         length = sequence.max_committed
         if max_new_tokens is not None:
-            length = checked_length(
-                services, max(sequence.committed, sequence.prompt_length), max_new_tokens
-            )
-        request_id = checked_id(request_id)
-        opened = parent.books.open(sequence.scope, (), [], length, length + capacity.overrun)
-        child = Request(services, opened, request_id, step=parent.step, counted=parent.counted)
-        child.stream, child.admitted_before, child.reused = parent.stream, True, parent.reused
-
-        def place() -> Outcome:
-            self._settled("fork")
-            return parent.books.admit_fork(opened, sequence, parent.promise(length))
-
-        try:
-            await services.get_room(place, "a fork")
-        except BaseException as error:
-            child.end_for(error)
-            raise
-        child.placed, child.caller_fills = True, not sequence.filled
-        cache = Cache(child)
-        await cache.resume()
-        return cache
+            known = max(sequence.committed, sequence.prompt_length)
+            length = checked_length(parent.room.capacity, known, max_new_tokens)
+        child = copy.copy(self)
+        child._request = await self._origins.fork(parent, length, checked_id(request_id))
+        await child.resume()
+        return child
 
     def byte_ranges(self) -> NDArray[np.uint64]:
         """The device address and size of each page that decoding needs, for your own transport.
 
         The order and sizes are the same for the same model and length in any process.
         """
-        request = self._running("get the byte ranges of")
-        _, offsets, sizes = request.books.own_pages(request.sequence, b"", self.committed_tokens)
-        return np.stack(
-            [offsets + np.uint64(request.services.tiers.address(DEVICE)), sizes], axis=1
-        )
+        self._request.check_running("get the byte ranges of")
+        return self._steps.byte_ranges(self._request)
 
     async def hand_off(self) -> str:
         """Write what decoding needs to the remote tier. The result is for `prefilled=`."""
-        request = self._settled("hand off")
-        archive, sequence = request.services.archive, request.sequence
-        if archive is None or "remote" not in archive.names:
-            raise InvalidArgumentError("a hand-off needs a remote tier; give Config a remote_url")
-        nonce, committed = os.urandom(HANDOFF_BYTES), sequence.committed
-        secret = nonce + request.books.fingerprint(sequence)
-
-        async def save() -> bool:
-            self._settled("hand off")
-            return await archive.save_own(sequence, secret, committed, "remote") is not None
-
-        with request.cancelling():
-            saved = await request.services.tasks.call(save)
-        if not request.ended and not committed == sequence.committed == sequence.reserved:
-            raise InvalidStateError("the cache moved on during its hand-off; await hand_off first")
-        if not saved:
-            raise StoreError("the remote tier did not take every page; retry, or decode here")
-        return nonce.hex()
+        self._gate.check_thread()
+        return await self._origins.hand_off(self._request)
 
     async def release_resources(self, *, stream: Stream = None) -> None:
         """Give everything back, once its forward passes and loads end. Harmless the second time."""
+        self._gate.check_thread()
         request = self._request
         if stream is not None:
-            request.use_stream(stream)
-        request.end("finish")
+            self._steps.use_stream(request, stream)
+        self._handlers.end(request, "finish")
         if request.pending:
-            await request.wait_until_released()
+            await self._handlers.await_release(request)
 
     def finish(self, error: Exception | None = None) -> None:
         """End it without waiting: as finished, or as failed if there is an `error`."""
-        self._request.end_for(error)
+        self._gate.check_thread()
+        self._handlers.end_for(self._request, error)
 
     def cancel(self) -> None:
         """End it without waiting. The manager finishes the drain."""
-        self._request.end("cancel")
+        self._gate.check_thread()
+        self._handlers.end(self._request, "cancel")
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        request = self._request
-        request.end_for(error)
+        self._gate.check_thread()
+        self._handlers.end_for(self._request, error)
         if error is None or isinstance(error, Exception):
-            await request.wait_until_released()
-
-    def _running(self, call: str) -> Request:
-        if not self._request.sequence.running:
-            raise self._request.refusal(call)
-        return self._request
-
-    def _settled(self, call: str) -> Request:
-        request = self._running(call)
-        sequence = request.sequence
-        if sequence.reserved != sequence.committed or sequence.known < sequence.committed:
-            raise InvalidStateError(
-                f"cannot {call} a cache in state {self.state} in the middle of a step; "
-                "commit what is reserved, and supply its token ids"
-            )
-        return request
+            await self._handlers.await_release(self._request)

@@ -15,7 +15,10 @@ from anyio.abc import ObjectReceiveStream
 from anyio.lowlevel import checkpoint
 
 from kvflow.layout.scope import adapter_of
-from kvflow.runtime.services import Services
+from kvflow.runtime.copies import Copies
+from kvflow.runtime.gate import Gate
+from kvflow.runtime.generations import Generations
+from kvflow.runtime.room import Room
 from kvflow.runtime.tasks import Signal
 
 if TYPE_CHECKING:
@@ -97,6 +100,7 @@ class EventStream(ObjectReceiveStream[Event]):
 
     def close(self) -> None:
         if not self._closed:
+            self._source.gate.check_thread()
             self._closed = True
             self._drop_unread()
             self._source.unsubscribe(self)
@@ -112,6 +116,7 @@ class EventStream(ObjectReceiveStream[Event]):
         self.close()
 
     def _check_not_closed(self) -> None:
+        self._source.gate.check_thread()
         if self._closed:
             raise anyio.ClosedResourceError
 
@@ -132,25 +137,21 @@ class EventStream(ObjectReceiveStream[Event]):
 class EventSource:
     """Passes the books' events to the open streams. With none open, the books record nothing."""
 
-    def __init__(self, services: Services) -> None:
-        self._services, self._books = services, services.books
+    def __init__(self, room: Room, copies: Copies, generations: Generations, gate: Gate) -> None:
+        self._books, self._groups, self.gate = room.books, room.layout.groups, gate
         self._streams: list[EventStream] = []
-        self._hooks = (
-            (services.tiers.on_work, self._pass_on),
-            (services.on_clear, lambda: self._deliver([Cleared()])),
-            (services.watchers, self._wake_at_end),
-        )
+        copies.on_work.append(self._pass_on)
+        generations.on_change.append(lambda: self._deliver([Cleared()]))
+        gate.on_shut.append(lambda *_: self._deliver([]))
 
     @property
     def ended(self) -> bool:
-        return self._services.refusal is not None
+        return self.gate.refusal is not None
 
     def subscribe(self, max_blocks: int) -> EventStream:
-        self._services.check_open()
+        self.gate.check()
         if not self._streams:
             self._books.start_events()
-            for listeners, hook in self._hooks:
-                listeners.append(hook)
         self._pass_on()
         self._streams.append(EventStream(self, max_blocks))
         return self._streams[-1]
@@ -159,8 +160,6 @@ class EventSource:
         self._streams.remove(stream)
         if not self._streams:
             self._books.stop_events()
-            for listeners, hook in self._hooks:
-                listeners.remove(hook)
 
     def all_blocks(self) -> list[Stored]:
         if self.ended:
@@ -175,7 +174,7 @@ class EventSource:
         for block in blocks:
             lanes[block[1], block[2]].append(block)
         for (tier, group), lane in lanes.items():
-            yield _TIERS[tier], self._services.tiers.layout.groups[group].name, lane
+            yield _TIERS[tier], self._groups[group].name, lane
 
     def _pass_on(self) -> None:
         blocks = self._books.take_events()
@@ -193,10 +192,6 @@ class EventSource:
     def _deliver(self, events: list[Event]) -> None:
         for stream in self._streams:
             stream._deliver(events)
-
-    def _wake_at_end(self) -> None:
-        if self.ended:
-            self._deliver([])
 
 
 def _runs(tier: str, group: str, blocks: list[_BlockEvent]) -> Iterator[Stored]:

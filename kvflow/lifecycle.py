@@ -1,4 +1,9 @@
-"""The life cycle of a request's cache: one table, and the only writer of a cache's state."""
+"""The life cycle of a request's cache: one table, and the only writer of a cache's state.
+
+One machine serves every request. An event is fired as `TRIGGERS[event](request, handlers)`: the
+edge's handler runs, then the state changes, and then `handlers.moved` is told. A handler that
+raises leaves the state as it was. kvflow.placement is the second machine, which the handlers drive.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ class State(enum.StrEnum):
 
 @attrs.frozen
 class Edge:
-    """`handler` and `condition` name methods of a request. The state changes after both."""
+    """`condition` names a method of the request, and `handler` one of the handlers."""
 
     event: str
     sources: tuple[State, ...]
@@ -67,11 +72,11 @@ class _Transition(AsyncTransition):
     """Skips the stock logging and the callback lists that the table leaves empty."""
 
     async def execute(self, event_data: Any) -> bool:  # type: ignore[override]
-        request = event_data.model
+        request, (handlers,) = event_data.model, event_data.args
         for handler in self.before:
-            await getattr(request, handler)()  # type: ignore[arg-type]
+            await getattr(handlers, handler)(request)  # type: ignore[arg-type]
         source, request.state = request.state, _BY_NAME[self.dest]
-        request.moved(event_data.event.name, source)
+        handlers.moved(request, event_data.event.name, source)
         return True
 
 
@@ -119,13 +124,13 @@ def machine_options() -> dict[str, Any]:
     }
 
 
-# One machine serves every request: add_model is linear in their number.
+# Requests are not added as its models: add_model is linear in their number.
 _EVENTS = _Machine(model=None, **machine_options()).events
 
 
 SOURCES = {name: frozenset(map(_BY_NAME.get, event.transitions)) for name, event in _EVENTS.items()}
 """The states in which each event is legal."""
 
-TRIGGERS: dict[str, Callable[[Any], Coroutine[Any, Any, bool]]] = {
+TRIGGERS: dict[str, Callable[[Any, Any], Coroutine[Any, Any, bool]]] = {
     name: event.trigger for name, event in _EVENTS.items()
 }

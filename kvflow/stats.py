@@ -8,8 +8,11 @@ import attrs
 
 from kvflow.devices.device import Route
 from kvflow.lifecycle import State
-from kvflow.runtime.copies import DEVICE, HOST
-from kvflow.runtime.services import Services
+from kvflow.runtime.copies import Copies
+from kvflow.runtime.offload import Offload
+from kvflow.runtime.room import DEVICE, HOST, Room
+from kvflow.runtime.totals import Totals
+from kvflow.stores.chain import StoreCounters
 
 
 def _ratio(part: float, whole: float) -> float:
@@ -48,6 +51,8 @@ class TierStats:
     read_seconds: float = 0.0
     errors: int = 0
     groups: dict[str, GroupStats] = attrs.Factory(dict)
+    skipped_writes: int = 0
+    """The pages that a store was not given, because it was behind or not answering."""
 
     @property
     def utilization(self) -> float:
@@ -93,20 +98,20 @@ class Stats:
         return sum(tier.errors for tier in self.tiers.values())
 
 
-def _memory_tier(services: Services, tier: int) -> TierStats:
-    tiers, groups = services.tiers, {}
-    for number, group in enumerate(tiers.layout.groups):
-        pages, in_use, evictions, age, copied_in = services.books.usage(tier, number)
+def _memory_tier(room: Room, copies: Copies, tier: int, reused: int) -> TierStats:
+    groups = {}
+    for number, group in enumerate(room.layout.groups):
+        pages, in_use, evictions, age, copied_in = room.books.usage(tier, number)
         groups[group.name] = GroupStats(group.page_bytes, pages, in_use, copied_in, evictions, age)
     on_device = tier == DEVICE
-    written = tiers.traffic[Route.DEVICE_TO_DEVICE if on_device else Route.DEVICE_TO_HOST]
-    read = written if on_device else tiers.traffic[Route.HOST_TO_DEVICE]
+    written = copies.traffic[Route.DEVICE_TO_DEVICE if on_device else Route.DEVICE_TO_HOST]
+    read = written if on_device else copies.traffic[Route.HOST_TO_DEVICE]
     return TierStats(
-        capacity_bytes=(tiers.capacity.geometry if on_device else tiers.host_geometry).size,
+        capacity_bytes=room.geometry(tier).size,
         used_bytes=sum(group.pages * group.page_bytes for group in groups.values()),
         pages=sum(group.pages for group in groups.values()),
         pages_in_use=sum(group.pages_in_use for group in groups.values()),
-        reused_tokens=services.totals.reused_tokens[tier],
+        reused_tokens=reused,
         evictions=sum(group.evictions for group in groups.values()),
         eviction_age_seconds=sum(group.eviction_age_seconds for group in groups.values()),
         bytes_written=written.bytes,
@@ -118,38 +123,40 @@ def _memory_tier(services: Services, tier: int) -> TierStats:
     )
 
 
-def _store_tiers(services: Services) -> dict[str, TierStats]:
-    if services.archive is None:
-        return {}
-    held = sum(len(one.stored_keys) for one in services.requests if one.stored_keys is not None)
-    return {
-        name: TierStats(
-            **attrs.asdict(attrs.evolve(counted.usage, errors=counted.errors)),
-            pages_in_use=held if name == "disk" else 0,
-            reused_tokens=services.totals.reused_tokens[2 if name == "disk" else 3],
-            bytes_written=counted.bytes_written,
-            write_seconds=counted.write_seconds,
-            bytes_read=counted.bytes_read,
-            read_seconds=counted.read_seconds,
-        )
-        for name, counted in services.archive.stores.counters().items()
-    }
+def _store_tier(counted: StoreCounters, held: int, reused: int, unwritten: int) -> TierStats:
+    return TierStats(
+        **attrs.asdict(attrs.evolve(counted.usage, errors=counted.errors)),
+        pages_in_use=held,
+        reused_tokens=reused,
+        bytes_written=counted.bytes_written,
+        write_seconds=counted.write_seconds,
+        bytes_read=counted.bytes_read,
+        read_seconds=counted.read_seconds,
+        skipped_writes=counted.skipped_writes + unwritten,
+    )
 
 
-def collect(services: Services) -> Stats:
-    totals = services.totals
+def collect(room: Room, copies: Copies, offload: Offload, totals: Totals, waiting: int) -> Stats:
+    transitions = dict(totals.transitions)
     states = Counter({State.SUSPENDED: totals.created})
-    for (source, _, destination), count in totals.transitions.items():
+    for (source, _, destination), count in transitions.items():
         states[source] -= count
         states[destination] += count
-    memory = {"device": _memory_tier(services, DEVICE), "host": _memory_tier(services, HOST)}
+    on_device, on_host, *in_stores = totals.reused_tokens()
+    tiers = {
+        "device": _memory_tier(room, copies, DEVICE, on_device),
+        "host": _memory_tier(room, copies, HOST, on_host),
+    }
+    for store, (name, counted) in enumerate(offload.counters().items()):
+        held, unwritten = offload.pages_held[store], room.books.skipped_writes
+        tiers[name] = _store_tier(counted, held, in_stores[store], unwritten)
     return Stats(
         requests=totals.requests,
         prompt_tokens=totals.prompt_tokens,
-        waiting=len(services.admission),
+        waiting=waiting,
         waits=totals.waits,
         wait_seconds=totals.wait_seconds,
-        tiers=memory | _store_tiers(services),
+        tiers=tiers,
         states={state: states[state] for state in State},
-        transitions=dict(totals.transitions),
+        transitions=transitions,
     )

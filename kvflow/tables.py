@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from kvflow._native import core
-from kvflow.devices.device import Stream
-from kvflow.runtime.services import Services
+from kvflow.devices.device import Device, Stream
+from kvflow.runtime.room import Room
 
 Table = Any
 """A read-only NumPy array, or with `on_device=True` a DLPack view."""
@@ -48,15 +48,17 @@ class IndptrTables(_StepTables):
 class TableBuffer:
     """One group's tables in one form, at a fixed address and updated in place."""
 
-    def __init__(self, services: Services, group: int, packed: bool, limit: list[int]) -> None:
-        recurrent = services.tiers.layout.groups[group].recurrent
+    def __init__(
+        self, room: Room, device: Device, group: int, packed: bool, limit: list[int]
+    ) -> None:
+        recurrent = room.layout.groups[group].recurrent
         self.limit = limit
         self._packed = packed
         self._native = core.KernelTables(
-            group, recurrent, services.config.tokens_per_block, packed, limit
+            group, recurrent, room.config.tokens_per_block, packed, limit
         )
         *offsets, self._size = self._native.offsets()
-        self.mirror = services.tiers.device.mirror(self._size)
+        self.mirror = device.mirror(self._size)
         rows, tokens, blocks = limit
         shapes = [(tokens,), (tokens,), (rows + 1,), (rows,), (rows + 1,), (rows,)]
         shapes.append((rows * blocks,) if packed else (rows, blocks))  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from kvflow.errors import ConfigError
 from kvflow.layout.capacity import Capacity
 from kvflow.layout.groups import Layout
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, whole_number
-from kvflow.runtime.copies import device_capacity
+from kvflow.runtime.room import device_capacity
 from kvflow.sizes import format_size
 
 _DEVICE_SIZE = "40GiB"

@@ -45,6 +45,7 @@ _OF_TIER = (
     ("read_bytes_total", "bytes_read", "Bytes copied out of the tier."),
     ("read_seconds_total", "read_seconds", "Time that copies out of the tier took."),
     ("errors_total", "errors", "Failed copies, reads and writes."),
+    ("skipped_writes_total", "skipped_writes", "Pages that a lagging store was not given."),
 )
 _OF_GROUP = (
     ("page_bytes", "page_bytes", "The size of one page."),

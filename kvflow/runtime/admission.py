@@ -1,226 +1,187 @@
-"""Who gets the device next, and which suspended requests leave it to make room."""
+"""Who gets the device next."""
 
 from __future__ import annotations
 
-import asyncio
 import itertools
-import os
-from collections import OrderedDict
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+
+import attrs
 
 from kvflow._native.core import Outcome
-from kvflow.errors import OverloadedError
-from kvflow.runtime.copies import DONE, HOST
+from kvflow.errors import OutOfPagesError, OverloadedError
+from kvflow.placement import IN_LINE, LOADING, LOOKING_UP, RESIDENT, RESTING, Place, Placements
+from kvflow.runtime.copies import Copies
+from kvflow.runtime.gate import Gate
+from kvflow.runtime.line import Line
+from kvflow.runtime.offload import Offload
+from kvflow.runtime.progress import Clock, Progress
+from kvflow.runtime.request import Request
+from kvflow.runtime.room import DONE, Room
+from kvflow.runtime.spill import Spill
+from kvflow.sizes import format_size
 
-if TYPE_CHECKING:
-    from kvflow.runtime.request import Request
-    from kvflow.runtime.services import Services
 
-_SPILL_RETRY_SECONDS = 0.5
+@attrs.frozen
+class WaitReason:
+    """Why a request is not running yet."""
+
+    cause: str
+    """`queue`, `memory`, `copies` or `lookup`; the scheduler adds causes of its own."""
+    pool: str | None = None
+    pages_needed: dict[str, int] = attrs.Factory(dict)
+    """By group, what admission would promise it."""
+    pages_free: dict[str, int] = attrs.Factory(dict)
+    behind: str | None = None
+    """The id of the request at the head of the line."""
+    position: int = 0
+
+    def __str__(self) -> str:
+        text = f"waiting for {self.cause}"
+        if self.behind is not None:
+            text += f", at position {self.position} behind {self.behind!r}"
+        for group, pages in self.pages_needed.items():
+            text += f"; {self.pool} pages of {group}: {pages} needed, {self.pages_free[group]} free"
+        return text
 
 
 class Admission:
-    """A suspended request keeps its pages and its promise ("parked") until the room is wanted and
-    a lower tier has taken all of them. So it can always resume, or has left the device whole.
-    """
+    """Requests are admitted in order, those that have run before ahead of new ones."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._books = services.books
-        self._returning: OrderedDict[Request, None] = OrderedDict()
-        self._arriving: OrderedDict[Request, None] = OrderedDict()
-        # With the time before which it is not to spill.
-        self._parked: OrderedDict[Request, float] = OrderedDict()
-        # Parked too, but the host turned them away, and would again while it is in this state.
-        self._turned_away: OrderedDict[Request, float] = OrderedDict()
-        self._turned_away_in: list[int] | None = None
-        self._host_spills = 0
-        self._to_host: set[Request] = set()
-        self._to_disk: dict[Request, bytes] = {}
-        self._retry: asyncio.TimerHandle | None = None
+    def __init__(
+        self,
+        room: Room,
+        placements: Placements[Request],
+        spill: Spill,
+        copies: Copies,
+        offload: Offload,
+        gate: Gate,
+        clock: Clock,
+        progress: Progress,
+    ) -> None:
+        self._room, self._books, self._placements = room, room.books, placements
+        self._spill, self._copies, self._offload = spill, copies, offload
+        self._gate, self._clock, self._progress = gate, clock, progress
+        self.line: Line[Request] = Line()
+        self._tickets = itertools.count(1)
+        self._newcomers: set[Request] = set()  # Those that max_waiting bounds.
+        self._short: dict[Request, int] = {}  # The free slabs that each was last found to need.
         self._pumping = False
-        self.draining: set[Request] = set()
-
-    def __len__(self) -> int:
-        return len(self._returning) + len(self._arriving)
-
-    def __contains__(self, request: Request) -> bool:
-        return request in self._returning or request in self._arriving
-
-    @property
-    def head(self) -> Request | None:
-        return next(iter(self._returning or self._arriving), None)
-
-    def ahead_of(self, request: Request) -> int:
-        queue = (*self._returning, *self._arriving)
-        return queue.index(request) if request in self else len(queue)
+        progress.followers.append(self.pump)
 
     @property
     def full(self) -> bool:
-        return len(self._arriving) >= self._services.config.max_waiting
+        return len(self._newcomers) >= self._room.config.max_waiting
 
     def check_not_full(self) -> None:
         if self.full:
-            limit = self._services.config.max_waiting
+            limit = self._room.config.max_waiting
             raise OverloadedError(
                 f"{limit:,} requests are waiting already; retry later, or raise Config.max_waiting"
             )
 
+    def expect(self, request: Request) -> None:
+        """It waits, in line or for the look-up that comes before."""
+        if not request.admitted:
+            self._newcomers.add(request)
+
     def enter(self, request: Request, *, first: bool = False) -> None:
-        """Admit `request` in its turn. Those that have run before go ahead of new ones."""
-        if not (self._arriving or self._returning) and request.place() is DONE:
-            self._services.tiers.flush()
+        if not self.line.ranks and self.place(request) is DONE:
+            self._copies.flush()
             return
-        queue = self._returning if request.admitted_before else self._arriving
-        queue[request] = None
-        if first:
-            queue.move_to_end(request, last=False)
-        if request is self.head:
+        self.expect(request)
+        self._placements.move(request, IN_LINE)
+        self.line.add(request, (not request.admitted, next(self._tickets) * (-1 if first else 1)))
+        if request is self.line.head:
             self.pump()
 
-    def leave(self, request: Request) -> None:
-        """It no longer waits, and is no longer to be spilled."""
-        self._returning.pop(request, None)
-        self._arriving.pop(request, None)
-        self._parked.pop(request, None)
-        self._turned_away.pop(request, None)
-        self._to_disk.pop(request, None)
-        if request in self._to_host:
-            self._to_host.remove(request)
-            self._books.cancel_spill(request.sequence)
+    def withdraw(self, request: Request, place: Place) -> None:
+        """Move it to `place`, out of whatever it waited for."""
+        if request.place in RESTING:
+            self._spill.recall(request, place)
+            return
+        self._newcomers.discard(request)
+        self._short.pop(request, None)
+        self.line.discard(request)
+        self._placements.move(request, place)
 
-    def park(self, request: Request) -> None:
-        self._parked[request] = 0.0
+    def place(self, request: Request) -> Outcome:
+        """One attempt to give it its promise and its pages."""
+        books, sequence = self._books, request.sequence
+        self._clock.tell_books()
+        if request.reuse_limit is not None:
+            outcome = books.admit(sequence, request.promise(), request.reuse_limit)
+        elif sequence.on_host:
+            outcome = books.admit_from_host(sequence, request.promise())
+        else:
+            outcome = books.admit_blank(sequence, request.promise())
+        if outcome is DONE:
+            self.withdraw(request, LOADING)
+        return outcome
 
     def pump(self) -> None:
         """Admit for as long as the first in line fits. Called whenever room may have appeared."""
-        if self._pumping or not (self._arriving or self._returning or self._to_host):
+        if self._pumping or not (self.line.ranks or self._spill.to_host):
             return
         self._pumping = True
         try:
-            if self._to_host:
-                self._finish_host_spills()
-            while (request := self.head) is not None and self.try_admit(request):
-                self.leave(request)
+            self._spill.finish_host_spills()
+            while (request := self.line.head) is not None and self.try_admit(request):
                 request.signal.notify()
         finally:
             self._pumping = False
 
     def try_admit(self, request: Request) -> bool:
-        while not request.ended:
-            outcome = request.place()
+        while self._gate.refusal is None and not self._awaits_spills(request):
+            outcome = self.place(request)
             if outcome is DONE:
-                self._services.tiers.flush()
+                self._copies.flush()
                 return True
-            request.shortfall = self._books.shortfall if outcome is Outcome.NO_ROOM else 0
-            if not self.make_room(outcome):
-                break
-        return False
-
-    def make_room(self, outcome: Outcome) -> bool:
-        """Start what would cure `outcome`. Returns whether to try again at once."""
-        services = self._services
-        if outcome is Outcome.NO_ROOM:
-            return self._spill(self._books.shortfall)
-        if services.tiers.flush():
-            return True
-        if services.archive:
-            services.archive.held_up()
-        return False
-
-    @property
-    def room_is_coming(self) -> bool:
-        return bool(self.draining or self._to_host or self._to_disk)
-
-    def _spill(self, slabs: int) -> bool:
-        if not self._parked and not self._turned_away:
-            return False
-        for request in (*self.draining, *self._to_host, *self._to_disk):
-            slabs -= request.slabs_charged()
-        freed = slabs > 0 and self._start_spills(slabs)
-        self._services.tiers.flush()
-        return self._finish_host_spills() or freed
-
-    def _start_spills(self, slabs: int) -> bool:
-        """Move the longest parked out of `slabs`. Returns whether any has left already."""
-        archive, now, host = (
-            self._services.archive,
-            self._services.tiers.clock(),
-            self._host_state(),
-        )
-        again = () if host == self._turned_away_in else self._turned_away.items()
-        self._turned_away_in = host
-        freed, leaving, staying = False, [], []
-        for request, not_before in itertools.chain(again, self._parked.items()):
-            if now < not_before:
-                self._retry_later()
-                continue
-            empty = not request.sequence.reserved  # It has nothing to lose.
-            if not empty and self._books.start_spill(request.sequence):
-                self._host_spills += 1
-                self._to_host.add(request)
-            elif not empty and archive and "disk" in archive.names:
-                self._to_disk[request] = secret = os.urandom(32)
-                self._services.tasks.run(self._spill_to_disk(request, secret))
-            elif not empty:
-                staying.append(request)
-                continue
-            leaving.append(request)
-            slabs -= request.slabs_charged()
-            if empty:
-                self._books.vacate(request.sequence)
-                freed = True
-            if slabs <= 0:
-                break
-        for request in (*leaving, *staying):
-            self._parked.pop(request, None)
-        for request in leaving:
-            self._turned_away.pop(request, None)
-        self._turned_away.update(dict.fromkeys(staying, 0.0))
-        return freed
-
-    def _host_state(self) -> list[int]:
-        """Differs after anything that could let the host take a request that it turned away."""
-        tiers = self._services.tiers
-        copied = sum(traffic.bytes + traffic.errors for traffic in tiers.traffic)
-        in_use = (self._books.usage(HOST, group)[1] for group in range(len(tiers.layout.groups)))
-        return [tiers.host_geometry.slabs, self._host_spills, copied, *in_use]
-
-    def _finish_host_spills(self) -> bool:
-        freed = False
-        for request in sorted(self._to_host, key=lambda one: one.number):
-            outcome = self._books.finish_spill(request.sequence)
-            if outcome is not Outcome.BUSY:
-                self._to_host.remove(request)
             if outcome is Outcome.NO_ROOM:
-                self._spill_failed(request)
-            freed |= outcome is DONE
-        return freed
+                self._short[request] = self._room.free_slabs() + self._books.shortfall
+            else:
+                self._short.pop(request, None)
+            if not self._make_room(outcome):
+                break
+        return False
 
-    async def _spill_to_disk(self, request: Request, secret: bytes) -> None:
-        archive = self._services.archive
-        assert archive is not None
-        keys = await archive.save_own(request.sequence, secret, request.capacity_tokens, "disk")
-        if self._to_disk.get(request) is not secret:  # It resumed or ended meanwhile.
-            if keys is not None:
-                archive.discard(keys)
-            return
-        del self._to_disk[request]
-        if keys is None:
-            self._spill_failed(request)
-        else:
-            request.left_for_disk(secret, keys)
-        self._services.advance()
+    def _awaits_spills(self, request: Request) -> bool:
+        """An attempt costs as much as its hit is long, so not each of many spills earns one."""
+        if len(self._spill.leaving) < 2 or request not in self._short:
+            return False
+        return 0 < self._short[request] - self._room.free_slabs() <= self._spill.slabs_coming
 
-    def _spill_failed(self, request: Request) -> None:
-        """Nothing is lost: it is still on the device."""
-        self._parked[request] = self._services.tiers.clock() + _SPILL_RETRY_SECONDS
-        self._retry_later()
+    def _make_room(self, outcome: Outcome) -> bool:
+        """Start what would cure `outcome`. Returns whether to try again at once."""
+        if outcome is Outcome.NO_ROOM:
+            return self._spill.make_room(self._books.shortfall)
+        if self._copies.flush():
+            return True
+        self._offload.held_up()
+        return False
 
-    def _retry_later(self) -> None:
-        def retry() -> None:
-            self._retry = None
-            self._services.advance()
+    async def get_room(self, attempt: Callable[[], Outcome], what: str) -> None:
+        """Repeat `attempt` until it is done. It waits for copies, never for another request."""
+        while (outcome := attempt()) is not DONE:
+            missing = self._books.shortfall * self._room.capacity.geometry.slab_bytes
+            again = self._make_room(outcome)
+            self._gate.check_open()  # A copy that it started may have ended every request.
+            if again:
+                continue
+            if outcome is Outcome.NO_ROOM and not self._spill.leaving:
+                raise OutOfPagesError(
+                    f"{what} needs {format_size(missing)} more than is promised or spare; "
+                    "ask for less, or release or suspend another request"
+                )
+            await self._progress.changed.wait()
+            self._gate.check_open()
+        self._copies.flush()
 
-        if self._retry is None:
-            self._retry = asyncio.get_running_loop().call_later(_SPILL_RETRY_SECONDS, retry)
+    def why_waiting(self, request: Request) -> WaitReason | None:
+        if request.place in (LOADING, LOOKING_UP):
+            return WaitReason("copies" if request.place is LOADING else "lookup")
+        if request.ended or request.place in RESIDENT:
+            return None
+        needed, free = self._room.by_group(request.promise()), self._room.free_pages()
+        if (head := self.line.head) is not None and head is not request:
+            return WaitReason("queue", "device", needed, free, head.id, self.line.ahead_of(request))
+        return WaitReason("memory" if request in self._short else "copies", "device", needed, free)

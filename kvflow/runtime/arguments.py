@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from kvflow.errors import InvalidArgumentError, RequestTooLargeError
+from kvflow.layout.capacity import Capacity
 from kvflow.model import as_int
-from kvflow.runtime.services import Services
 
 MAX_ID_LENGTH = 1024
 
@@ -22,6 +23,12 @@ def checked_count(name: str, value: Any, least: int = 0) -> int:
 def checked_seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9:
         raise InvalidArgumentError(f"{name} must be a finite number of seconds, not {value!r}")
+    return float(value)
+
+
+def checked_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
 
 
@@ -40,10 +47,9 @@ def prompt_length(prompt: Any) -> int:
         ) from None
 
 
-def checked_length(services: Services, prompt_tokens: int, max_new_tokens: Any) -> int:
+def checked_length(capacity: Capacity, prompt_tokens: int, max_new_tokens: Any) -> int:
     """The request's whole length, if it can ever fit."""
     length = prompt_tokens + checked_count("max_new_tokens", max_new_tokens)
-    capacity = services.tiers.capacity
     limit = capacity.max_sequence_length
     if length > limit:
         remedy = "" if limit == capacity.model_limit else ", or raise device_size"

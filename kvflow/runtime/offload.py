@@ -1,40 +1,44 @@
-"""The manager's side of the disk and remote tiers: what is looked up, loaded and written when."""
+"""The manager's side of the stores: what is looked up, loaded and written, and when."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine
 from functools import partial
+from typing import Any
 
+import anyio
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from kvflow._native import core
-from kvflow.config import Config
-from kvflow.runtime.copies import DEVICE, HOST, Tiers
+from kvflow.errors import StoreError
+from kvflow.runtime.copies import Copies
+from kvflow.runtime.generations import Generations
+from kvflow.runtime.progress import Clock, Progress
+from kvflow.runtime.room import DEVICE, HOST, Room
+from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Tasks, detach
-from kvflow.stores.chain import Stores
-from kvflow.stores.store import Keys, Numbers, Pages, Store
+from kvflow.stores.store import Keys, Numbers, Pages
 
-REMOTE = 3  # In the result of Stores.load.
 _WRITERS = 3
 _BATCH_BYTES = 32 << 20
 _PATIENCE = 1.0  # Seconds for which a backlog of writes may hold up requests.
+_MEMORY_HIT_PATIENCE = 0.1  # Seconds for which a whole hit in memory waits for news of a clear.
 _DEPTH_BITS = 20
 
 
-def configured_stores(config: Config) -> list[Store]:
-    stores: list[Store] = []
-    if config.disk_path is not None:
-        from kvflow.stores.disk import DiskStore
+@attrs.define(eq=False)
+class Parcel:
+    """One request's own pages in one store, under keys that only `secret` gives."""
 
-        stores.append(DiskStore(config.disk_path, config.disk_size))
-    if config.remote_url is not None:
-        from kvflow.stores.valkey.store import RemoteStore
-
-        stores.append(RemoteStore(config.remote_url, timeout=config.io_timeout / 2))
-    return stores
+    store: int
+    secret: bytes
+    tokens: int
+    keys: Keys | None = None
+    """Set while it is this manager's to discard."""
 
 
 def _ranks(seconds: NDArray[np.float64] | float, depths: Numbers) -> Numbers:
@@ -45,125 +49,192 @@ def _ranks(seconds: NDArray[np.float64] | float, depths: Numbers) -> Numbers:
     return ranks
 
 
-class Archive:
+class Offload:
     """Every whole block is written through, behind the requests, soon after it is published."""
 
-    def __init__(self, config: Config, tiers: Tiers, tasks: Tasks, stores: Sequence[Store]) -> None:
-        self.names = [store.name for store in stores]
-        self.stores = Stores(
-            tiers.device,
-            stores,
-            namespace=tiers.layout.identity,
-            largest_page=tiers.layout.largest_page,
-            timeout=config.io_timeout,
-        )
-        self._tiers, self._books, self._tasks = tiers, tiers.books, tasks
-        self._block = config.tokens_per_block
-        tiers.tell_time()  # The books' clock began before the pools were mapped.
-        self._wall_epoch = time.time() - self._books.now
-        self._writers = 0
+    def __init__(
+        self,
+        room: Room,
+        shard: Shard,
+        copies: Copies,
+        generations: Generations,
+        tasks: Tasks,
+        clock: Clock,
+        progress: Progress,
+    ) -> None:
+        self._books, self._block = room.books, room.config.tokens_per_block
+        self._groups = len(room.layout.groups)
+        self._shard, self._stores, self._copies = shard, shard.stores, copies
+        self._generations, self._tasks = generations, tasks
+        self._clock, self._progress = clock, progress
+        self.traits = traits = shard.stores.traits
+        self.hand_off_store = next((n for n, one in enumerate(traits) if one.shared), None)
+        self.spill_store = next((n for n, one in enumerate(traits) if one.pins), None)
+        self.pages_held = [0] * len(traits)
+        """By store, the pages of this manager's parcels."""
+        self.counters = shard.stores.counters
+        self._instant = all(one.instant and not one.shared for one in traits)
+        self._writers = self._errands = 0
         self._patience: asyncio.TimerHandle | None = None
-        self._clears_begun = self._clears_ended = 0
-        tiers.on_work.append(self._start_writer)
-        self._books.set_disk_size(config.disk_size)
+        if traits:
+            copies.on_work.append(self._start_writer)
+            self._books.set_disk_size(room.config.disk_size)
 
     @property
     def idle(self) -> bool:
-        return not self._writers and not self._books.has_unstored
+        return not (self._writers or self._errands or self._books.has_unstored)
 
     def _pages(self, ranges: tuple[Keys, Numbers, Numbers], tier: int = DEVICE) -> Pages:
         keys, offsets, sizes = ranges
-        return Pages(keys, offsets + np.uint64(self._tiers.address(tier)), sizes)
+        return Pages(keys, offsets + np.uint64(self._shard.address(tier)), sizes)
+
+    def _current(self, pages: Pages) -> Pages:
+        return attrs.evolve(pages, keys=self._generations.keys(pages.keys))
+
+    async def learn_generation(self) -> None:
+        if self.hand_off_store is not None:
+            await detach()
+            await self._generations.agree()
+
+    # Prefixes.
 
     async def look_up(self, sequence: core.Sequence, limit: int) -> int:
         """Note on `sequence` which pages of its first `limit` tokens a store has.
 
         If memory has all that a store could, none is asked, and this returns that many tokens.
         """
-        storable = min(limit, sequence.known // self._block * self._block)
-        if self._books.probe(sequence, limit) >= storable:
-            return storable
-        keys = self._books.block_keys(sequence, -(-limit // self._block))
-        clears = self._clears_ended
-        if "remote" in self.names:
+        books, generations = self._books, self._generations
+        if not self._instant:
             await detach()
-        found = await self.stores.lookup(keys)
-        if self._clears_begun == clears:
-            sequence.set_stored(np.ascontiguousarray(found))
+        while True:
+            generation = generations.current
+            storable = min(limit, sequence.known // self._block * self._block)
+            if in_memory := books.probe(sequence, limit) >= storable:
+                if self.hand_off_store is not None:
+                    with anyio.move_on_after(_MEMORY_HIT_PATIENCE):
+                        await generations.agree()
+            else:
+                keys = generations.keys(books.block_keys(sequence, -(-limit // self._block)))
+                found = await self._while_agreeing(self._stores.lookup(keys))
+            if generation == generations.current:
+                break
+        if in_memory:
+            return storable
+        sequence.set_stored(np.ascontiguousarray(found))
         return 0
 
+    async def _while_agreeing(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """News of a clear costs no round trip of its own."""
+        if self.hand_off_store is None:
+            return await work
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._generations.agree)
+            return await work
+
     async def load_hit(self, sequence: core.Sequence) -> NDArray[np.uint8]:
-        """The tier that each missing page came from, or 0."""
-        return await self.stores.load(self._pages(self._books.pages_to_load(sequence)))
+        """For each page that only a store has: 1 + the store that it came from, or 0."""
+        pages = self._current(self._pages(self._books.pages_to_load(sequence)))
+        return await self._load(sequence, pages)
 
-    async def load_own(
-        self, sequence: core.Sequence, secret: bytes, tokens: int
-    ) -> tuple[Keys, bool]:
-        """Load what `save_own` wrote. Returns its keys, and whether every page came."""
-        pages = self._pages(self._books.own_pages(sequence, secret, tokens))
-        return pages.keys, bool((await self.stores.load(pages)).all())
-
-    async def save_own(
-        self, sequence: core.Sequence, secret: bytes, tokens: int, store: str
-    ) -> Keys | None:
-        """Write one request's pages under private keys. Returns those, or None after a failure."""
-        pages = self._pages(self._books.own_pages(sequence, secret, tokens))
-        ticket = self._books.lend(sequence)
-        await detach()
-        ranks = _ranks(time.time(), np.zeros(len(pages), np.uint64))
-        saved = await self.stores.save(
-            pages,
-            ranks,
-            on_host=False,
-            staged=partial(self._staged, ticket),
-            pinned=True,
-            only=store,
-        )
-        if saved.all():
-            return pages.keys
-        await self.stores.discard(pages.keys)
-        return None
-
-    def discard(self, keys: Keys) -> None:
-        async def work() -> None:
-            try:
-                await detach()
-                await self.stores.discard(keys)
-            finally:
-                self._writer_ended()
-
-        if not self._tasks.stopped:
-            self._writers += 1
-            self._tasks.run(work())
+    async def _load(self, sequence: core.Sequence, pages: Pages) -> NDArray[np.uint8]:
+        ticket = self._books.hold_pages(sequence, True)
+        try:
+            await detach()
+            sources = await self._stores.load(pages)
+        except (Exception, asyncio.CancelledError):
+            self._copies.finish(ticket)
+            raise
+        self._copies.finish(ticket)
+        return sources
 
     def touch(self, sequence: core.Sequence) -> None:
         keys = self._books.block_keys(sequence, sequence.committed // self._block)
         if len(keys):
-            groups = len(self._tiers.layout.groups)
+            groups, now = self._groups, self._clock.wall_epoch + self._books.now
             depths = np.arange(len(keys), dtype=np.uint64) // np.uint64(groups) + np.uint64(1)
             lags = self._books.disk_lags(sequence, len(keys) // groups).repeat(groups)
-            self.stores.touch(keys, _ranks(self._wall_epoch + self._books.now - lags, depths))
+            self._stores.touch(self._generations.keys(keys), _ranks(now - lags, depths))
 
     async def clear(self) -> None:
-        """Lookups that overlap this find nothing."""
+        """Record the new generation, and then free the room that older ones take."""
+        generations = self._generations
+        await generations.agree()
+        generations.insist()
+        await self._stores.clear()
+        if not generations.recorded:
+            await generations.agree()
+        if not generations.recorded:
+            raise StoreError(
+                "a store did not answer, so other processes do not know of this clear yet. It "
+                "holds here, and reaches them once the store is back; clear again to wait for that"
+            )
 
-        async def work() -> None:
-            try:
-                await self.stores.clear()
-            finally:
-                self._clears_ended += 1
+    # Parcels.
 
-        self._clears_begun += 1
-        await self._tasks.call(work)
+    def _parcel_pages(self, sequence: core.Sequence, parcel: Parcel) -> Pages:
+        pages = self._pages(self._books.own_pages(sequence, parcel.secret, parcel.tokens))
+        # A suspended request outlives a clear, and a hand-off does not.
+        return self._current(pages) if self.traits[parcel.store].shared else pages
+
+    def _own(self, parcel: Parcel, keys: Keys) -> None:
+        if parcel.keys is None:
+            parcel.keys = keys
+            self.pages_held[parcel.store] += len(keys)
+
+    def disown(self, parcel: Parcel) -> Keys | None:
+        keys, parcel.keys = parcel.keys, None
+        self.pages_held[parcel.store] -= 0 if keys is None else len(keys)
+        return keys
+
+    async def save_parcel(self, sequence: core.Sequence, parcel: Parcel) -> bool:
+        """All of it, or none."""
+        pages = self._parcel_pages(sequence, parcel)
+        ticket = self._books.hold_pages(sequence, False)
+        await detach()
+        saved = await self._stores.save(
+            pages,
+            _ranks(time.time(), np.zeros(len(pages), np.uint64)),
+            on_host=False,
+            staged=partial(self._staged, ticket),
+            pinned=True,
+            only=parcel.store,
+        )
+        if saved.all():
+            self._own(parcel, pages.keys)
+        else:
+            await self._stores.discard(pages.keys)
+        return parcel.keys is not None
+
+    async def load_parcel(self, sequence: core.Sequence, parcel: Parcel) -> bool:
+        """Whether every page came, and to this request alone."""
+        pages = self._parcel_pages(sequence, parcel)
+        self._own(parcel, pages.keys)
+        loaded = bool((await self._load(sequence, pages)).all())
+        if loaded and self.traits[parcel.store].shared:
+            return await self._stores.claim(pages.keys[:1], parcel.store)
+        return loaded
+
+    def discard(self, parcel: Parcel) -> None:
+        async def work(keys: Keys) -> None:
+            await detach()
+            await self._stores.discard(keys)
+            self._errands -= 1
+            self._progress.changed.notify()
+
+        if (keys := self.disown(parcel)) is not None and not self._tasks.stopped:
+            self._errands += 1
+            self._tasks.run(work(keys))
+
+    # Writing through.
 
     def held_up(self) -> None:
         """A request waits for room. If a slow store is why, its pages will soon go unwritten."""
-        if self._patience is None and not self.idle:
-            self._patience = asyncio.get_running_loop().call_later(_PATIENCE, self._shed)
+        if self._patience is None and self._writers:
+            self._patience = self._tasks.later(_PATIENCE, self._shed)
 
     def _shed(self) -> None:
         self._books.set_shedding(True)
-        self._tiers.on_completion()
+        self._progress.advance()
 
     def _start_writer(self) -> None:
         if self._writers < _WRITERS and self._books.has_unstored and not self._tasks.stopped:
@@ -171,32 +242,27 @@ class Archive:
             self._tasks.run(self._write())
 
     async def _write(self) -> None:
-        try:
-            await detach()
-            while self._books.has_unstored:
-                if (batch := self._books.take_unstored(_BATCH_BYTES)) is None:
-                    break
-                ticket, on_host, ranges, used_at, depths = batch
-                self._start_writer()
-                await self.stores.save(
-                    self._pages(ranges, HOST if on_host else DEVICE),
-                    _ranks(self._wall_epoch + used_at, depths),
-                    on_host=on_host,
-                    staged=partial(self._staged, ticket),
-                )
-                await detach()  # A store that is backing off answers without ever waiting.
-        finally:
-            self._writer_ended()
-
-    def _writer_ended(self) -> None:
+        await detach()
+        while self._books.has_unstored:
+            await self.learn_generation()
+            if (batch := self._books.take_unstored(_BATCH_BYTES)) is None:
+                break
+            ticket, on_host, ranges, used_at, depths = batch
+            self._start_writer()
+            await self._stores.save(
+                self._current(self._pages(ranges, HOST if on_host else DEVICE)),
+                _ranks(self._clock.wall_epoch + used_at, depths),
+                on_host=on_host,
+                staged=partial(self._staged, ticket),
+            )
+            await detach()  # A store that is backing off answers without ever waiting.
         self._writers -= 1
         if not self._writers and self._patience is not None:
             self._patience.cancel()
             self._patience = None
             self._books.set_shedding(False)
-        self._tiers.on_completion()
+        self._progress.advance()
 
     def _staged(self, ticket: int) -> None:
-        self._books.finish(ticket, True)
-        self._tiers.check_device()
-        self._tiers.on_completion()
+        self._copies.finish(ticket)
+        self._progress.advance()

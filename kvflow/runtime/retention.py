@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvflow._native import core
 from kvflow.errors import OverloadedError
+from kvflow.runtime.tasks import Tasks
 
 MAX_KEPT = 4096
 
@@ -30,8 +31,8 @@ _PATH = operator.attrgetter("path")
 class Retention:
     """Prefixes overlap, so a block has the highest priority of the wishes that cover it."""
 
-    def __init__(self, books: core.Books, block: int) -> None:
-        self._books, self._block = books, block
+    def __init__(self, books: core.Books, block: int, tasks: Tasks) -> None:
+        self._books, self._block, self._tasks = books, block, tasks
         self._wishes: dict[bytes, _Wish] = {}
         self._by_priority: dict[int, list[_Wish]] = {}  # Each in the order of its paths.
 
@@ -55,8 +56,9 @@ class Retention:
         if not priority or not cached:
             books.release(sequence)
             return cached
-        loop = asyncio.get_running_loop()
-        expiry = None if seconds is None else loop.call_later(seconds, self._withdraw, path)
+        expiry = (
+            None if seconds is None else self._tasks.later(seconds, lambda: self._withdraw(path))
+        )
         wish = self._wishes[path] = _Wish(path, sequence, priority, expiry)
         bisect.insort(self._by_priority.setdefault(priority, []), wish, key=_PATH)
         return cached

@@ -46,11 +46,22 @@ def _rest_of(work: Work) -> Generator[Any, Any, None]:
 
 
 class Tasks:
-    def __init__(self, group: TaskGroup, crashed: Callable[[Exception], None]) -> None:
-        self._group = group
+    """Work is cancelled only when the manager closes, so it needs no `finally` for its own sake.
+
+    It should have none: that also runs when a manager that was never closed is collected.
+    """
+
+    def __init__(self, crashed: Callable[[Exception], None]) -> None:
         self._crashed = crashed
         self._starters: set[asyncio.Task[None]] = set()
+        self.stopped = True
+
+    def start(self, group: TaskGroup) -> None:
+        self._group, self._loop = group, asyncio.get_running_loop()
         self.stopped = False
+
+    def later(self, seconds: float, call: Callable[[], None]) -> asyncio.TimerHandle:
+        return self._loop.call_later(seconds, call)
 
     def run(self, work: Work) -> bool:
         """Run `work` at once. If it detaches, a task of the manager's goes on with it.
@@ -70,8 +81,8 @@ class Tasks:
 
         if self.stopped:
             work.close()
-        elif asyncio.current_task() is None:  # In a callback, anyio cannot find the event loop.
-            starter = asyncio.create_task(start_from_task())
+        elif asyncio.current_task(self._loop) is None:  # Only in a task can anyio find the loop.
+            starter = self._loop.create_task(start_from_task())
             self._starters.add(starter)
             starter.add_done_callback(self._starters.discard)
         else:
@@ -89,6 +100,8 @@ class Tasks:
 
     async def call(self, function: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """Await `function()` in a task of the manager's. It goes on if the caller is cancelled."""
+        if self.stopped:
+            raise ManagerClosedError("the manager is closed; open a new one")
         ended = anyio.Event()
         result = None
         failure: Exception | None = None
@@ -100,11 +113,12 @@ class Tasks:
                 result = await function()
             except Exception as error:
                 failure = error
-            except BaseException:
+            except BaseException as error:
                 failure = ManagerClosedError("the manager closed before this call could end")
+                if self.stopped or not isinstance(error, GeneratorExit):
+                    ended.set()
                 raise
-            finally:
-                ended.set()
+            ended.set()
 
         self.run(work())
         await ended.wait()

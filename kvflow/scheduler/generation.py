@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio
 from anyio.abc import ObjectReceiveStream
@@ -11,8 +11,15 @@ from kvflow.cache import WaitReason
 from kvflow.errors import KVFlowError
 from kvflow.scheduler.job import FinishReason, Ints, Job, Status
 
-if TYPE_CHECKING:
-    from kvflow.scheduler.roster import Roster
+
+class Owner(Protocol):
+    """What a generation asks of its scheduler."""
+
+    def why_waiting(self, job: Job) -> WaitReason | None: ...
+
+    def check_thread(self) -> None: ...
+
+    def finish(self, job: Job, reason: FinishReason) -> None: ...
 
 
 class Generation(ObjectReceiveStream[int]):
@@ -21,8 +28,8 @@ class Generation(ObjectReceiveStream[int]):
     Tokens are kept until they are read, so a slow reader holds up nobody.
     """
 
-    def __init__(self, roster: Roster, job: Job, payload: Any) -> None:
-        self._roster, self._job = roster, job
+    def __init__(self, owner: Owner, job: Job, payload: Any) -> None:
+        self._owner, self._job = owner, job
         self._read = 0
         # For the test harness: whether a client began to read, and then closed it or saw its end.
         self._asked = self._attended = False
@@ -67,10 +74,11 @@ class Generation(ObjectReceiveStream[int]):
 
     def why_waiting(self) -> WaitReason | None:
         """None while it runs, and once it has finished."""
-        return self._roster.why_waiting(self._job)
+        return self._owner.why_waiting(self._job)
 
     async def receive(self) -> int:
         """The next token."""
+        self._owner.check_thread()
         job, self._asked = self._job, True
         while self._read == len(job.output):
             self._attended = job.finish_reason is not None
@@ -86,8 +94,9 @@ class Generation(ObjectReceiveStream[int]):
 
     def cancel(self) -> None:
         """End it at once. Its pages go back when no running step has them."""
+        self._owner.check_thread()
         self._attended = True
-        self._roster.finish(self._job, "cancelled")
+        self._owner.finish(self._job, "cancelled")
 
     async def aclose(self) -> None:
         self.cancel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import anyio
 import attrs
@@ -13,9 +13,6 @@ from numpy.typing import NDArray
 
 from kvflow.cache import Cache
 from kvflow.errors import KVFlowError
-
-if TYPE_CHECKING:
-    from kvflow.scheduler.generation import Generation
 
 Ints = NDArray[np.int32]
 Fill = Callable[[Cache], Awaitable[object]]
@@ -39,7 +36,6 @@ class Job:
     """The prompt of its present cache."""
     fill: Fill | None
 
-    generation: Generation = attrs.field(init=False)
     status: Status = "waiting"
     output: list[int] = attrs.Factory(list)
     drafts: list[int] = attrs.Factory(list)
@@ -60,7 +56,7 @@ class Job:
     """The request that is computing its prefix, up to `shared_tokens`."""
     shared_tokens: int = 0
     times_followed: int = 0
-    followers: list[Job] = attrs.Factory(list)
+    followers: dict[Job, None] = attrs.Factory(dict)
 
     @property
     def last_token(self) -> int:

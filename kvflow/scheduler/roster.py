@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
@@ -12,23 +12,26 @@ import numpy as np
 from kvflow.cache import Cache, WaitReason
 from kvflow.errors import EngineError, KVFlowError, RequestTooLargeError
 from kvflow.lifecycle import State
-from kvflow.log import log
+from kvflow.log import CALLBACK_ERRORS, log
 from kvflow.manager import KVCacheManager
 from kvflow.model import Recurrent
+from kvflow.runtime.line import Line
 from kvflow.runtime.tasks import Signal
+from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import FinishReason, Job, Status
-from kvflow.scheduler.line import Line
 from kvflow.scheduler.sharing import find_leader
 
-if TYPE_CHECKING:
-    from kvflow.scheduler.generation import Generation
-
 _LOOK_AHEAD = 31  # Otherwise each admission would wait for a round trip of its own.
+_LEADERS_TRIED = 128  # The prompts admitted last that a new one is compared with.
 _MOST_LEADERS = 3  # A request steps aside for a prefix this often at most, so it cannot starve.
 
 
 def has_ended(cache: Cache) -> bool:
     return cache.state in (State.DRAINING, State.RELEASED)
+
+
+def _latest(jobs: dict[Job, None]) -> list[Job]:
+    return list(itertools.islice(reversed(jobs), _LEADERS_TRIED))[::-1]
 
 
 @attrs.frozen
@@ -65,16 +68,21 @@ class Roster:
         config = manager.config
         models = filter(None, (config.model, config.draft_model))
         self._recurrent = any(isinstance(one, Recurrent) for m in models for one in m.layers)
-        self._has_remote = "remote" in manager.stats().tiers
+        self.check_thread = manager._gate.check_thread
+        self._slow_look_ups = False  # Whether any has had to wait for a store.
         self.counters = Counters()
-        self.line = Line()
-        self.following: list[Job] = []
-        self.loading: list[Job] = []
-        self.prefilling: list[Job] = []
+        self.generations: dict[Job, Generation] = {}  # Of those that are not finished.
+        self.line: Line[Job] = Line()
+        self.following: dict[Job, None] = {}
+        self.loading: dict[Job, None] = {}
+        self.prefilling: dict[Job, None] = {}
         self.decoding: list[Job] = []
+        self._seats: dict[Job, int] = {}  # Where each is in `decoding`.
         self.victim: Job | None = None
-        self.in_flight: list[list[Job]] = []  # The rows of each step that is not yet reported.
-        self.retiring: list[Job] = []  # Finished, but a step or a fill still has their pages.
+        self.retiring: dict[Job, None] = {}  # Finished, but a step or a fill still has their pages.
+        self.fills: set[asyncio.Task[None]] = set()
+        self._in_flight: list[list[Job]] = []  # The rows of each step that is not yet reported.
+        self._busy: set[Job] | None = None  # The same as one set, made when first asked for.
         self.changed = Signal()
         self.stale = False  # Whether admission could now decide otherwise.
         # The running rows wait for room, so whoever was admitted would be dropped again at once.
@@ -86,11 +94,11 @@ class Roster:
 
     @property
     def residents(self) -> list[Job]:
-        return self.decoding + self.prefilling + self.loading
+        return [*self.decoding, *self.prefilling, *self.loading]
 
     @property
     def unfinished(self) -> list[Job]:
-        return [*self.line, *self.following, *self.residents, *filter(None, [self.victim])]
+        return list(self.generations)
 
     @property
     def _is_full(self) -> bool:
@@ -101,62 +109,75 @@ class Roster:
         job.status = status
         if self._on_status is not None:
             try:
-                self._on_status(job.generation)
-            except Exception:  # This is the middle of a change, which must be completed.
+                self._on_status(self.generations[job])
+            except CALLBACK_ERRORS:  # This is the middle of a change, which must be completed.
                 log.exception("on_status failed", request_id=job.cache.request_id)
 
     # Onto the device.
 
     def enqueue(self, job: Job, status: Status = "waiting") -> None:
-        self.line.add(job)
+        self.line.add(job, job.rank)
         self._set_status(job, status)
         self.wake()
 
     def admit(self) -> None:
         """Start the first in line, for as long as the next step has a row and a token for it."""
         self.stale = False
-        for arriving in self.loading.copy():
-            self._land(arriving)
+        for arriving in list(self.loading):
+            if arriving in self.loading:  # An on_status may have ended it.
+                self._land(arriving)
         if self.cramped:
             return
-        if self._has_remote:
-            for soon in self.line.near_the_head(_LOOK_AHEAD):
-                soon.cache.look_up()
+        self._look_ahead()
         spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))
         while spare > 0 and not self._is_full and (job := self.line.head) is not None:
             if has_ended(job.cache):
                 self.drop(job)
             elif not self._follow(job):
                 if not job.cache.try_resume():
+                    if not self._slow_look_ups and not job.cache.look_up():
+                        self._slow_look_ups = True
+                        self._look_ahead()
                     return
                 self.line.discard(job)
-                self.loading.append(job)
+                self.loading[job] = None
                 self._land(job)
                 if job.status == "prefill":
                     spare -= self.chunk(job)
                 elif job.status == "decode":
                     spare -= 1
 
+    def _look_ahead(self) -> None:
+        if self._slow_look_ups:
+            for soon in self.line.first(_LOOK_AHEAD):
+                soon.cache.look_up()
+
+    def _seat(self, job: Job) -> None:
+        self._seats[job] = len(self.decoding)
+        self.decoding.append(job)
+
     def _follow(self, job: Job) -> bool:
         """Step out of the line until a prefix that is being computed has been published."""
         if job.has_run or job.times_followed == _MOST_LEADERS:
             return False
-        computing = self.prefilling + [one for one in self.loading if not one.has_run]
+        computing = _latest(self.prefilling) + [
+            one for one in _latest(self.loading) if not one.has_run
+        ]
         block_tokens = self.manager.config.tokens_per_block
         found = find_leader(job, computing, self.limits.min_shared_tokens, block_tokens)
         if found is None:
             return False
         job.leader, job.shared_tokens = found
         job.times_followed += 1
-        found[0].followers.append(job)
+        found[0].followers[job] = None
         self.line.discard(job)
-        self.following.append(job)
+        self.following[job] = None
         return True
 
     def _dismiss_followers(self, leader: Job, up_to: float = float("inf")) -> None:
         for job in [one for one in leader.followers if one.shared_tokens <= up_to]:
             self._take_out(job)
-            self.line.add(job)
+            self.line.add(job, job.rank)
             self.stale = True
 
     def _land(self, job: Job) -> None:
@@ -171,11 +192,14 @@ class Roster:
             if job.status != "loading":
                 self._set_status(job, "loading")
             return
-        self.loading.remove(job)
+        del self.loading[job]
         job.position = cache.committed_tokens
         self._dismiss_followers(job, job.position)
         prefill = cache.state is State.PREFILL
-        (self.prefilling if prefill else self.decoding).append(job)
+        if prefill:
+            self.prefilling[job] = None
+        else:
+            self._seat(job)
         self._set_status(job, "prefill" if prefill else "decode")
 
     def _start_fill(self, job: Job) -> None:
@@ -186,16 +210,23 @@ class Roster:
             await fill(cache)
 
         def ended(task: asyncio.Task[None]) -> None:
-            job.filling = None
-            if task.cancelled() or task.exception() is not None:
-                error = EngineError("filling its prefilled pages failed; submit it again")
-                error.__cause__ = None if task.cancelled() else task.exception()
-                self.finish(job, "error", error)
-            self.retire()
+            self.fills.remove(task)
+            failure = None if task.cancelled() else task.exception()
+            if job.filling is not task:  # It was dropped, and this kept its old pages.
+                cache.cancel()
+            else:
+                job.filling = None
+                if task.cancelled() or failure is not None:
+                    error = EngineError("filling its prefilled pages failed; submit it again")
+                    error.__cause__ = failure
+                    self.finish(job, "error", error)
+                if job in self.retiring:
+                    self._release(job)
             self.wake()
 
         job.filling = asyncio.create_task(run(), name="kvflow fill")
         job.filling.add_done_callback(ended)
+        self.fills.add(job.filling)
 
     # On the device.
 
@@ -216,8 +247,8 @@ class Roster:
         job.has_run = self.stale = True
         self._dismiss_followers(job, job.position)
         if job.position == len(job.context) and job.status == "prefill":
-            self.prefilling.remove(job)
-            self.decoding.append(job)
+            del self.prefilling[job]
+            self._seat(job)
             self._set_status(job, "decode")
 
     # Off the device.
@@ -227,17 +258,17 @@ class Roster:
         if job is self.victim:
             self.victim = None
         elif job.leader is not None:
-            job.leader.followers.remove(job)
+            del job.leader.followers[job], self.following[job]
             job.leader = None
-            self.following.remove(job)
         elif job.status == "decode":
             # The last row takes its place, so that the others keep their kernel tables.
-            self.decoding[self.decoding.index(job)] = self.decoding[-1]
-            self.decoding.pop()
+            seat, last = self._seats.pop(job), self.decoding.pop()
+            if last is not job:
+                self.decoding[seat], self._seats[last] = last, seat
         elif job.status == "prefill":
-            self.prefilling.remove(job)
+            del self.prefilling[job]
         elif job in self.loading:
-            self.loading.remove(job)
+            del self.loading[job]
         else:
             self.line.discard(job)
 
@@ -251,12 +282,18 @@ class Roster:
             self.drop(self.victim)
             return True
         self.settle_victim()
-        running = self.prefilling + self.decoding
+        running = [*self.prefilling, *self.decoding]
         # One whose load failed may be back in the manager's line, with no room to give.
         arriving = [job for job in self.loading if job.cache.tier == "device"]
-        job = max(running + arriving, key=lambda one: one.rank, default=None)
+        # A load has a deadline and is waited for. A fill has none, and is the last to be dropped.
+        droppable = [job for job in arriving if job.filling is None or len(running) < 2]
+        job = max(running + droppable, key=lambda one: one.rank, default=None)
+        if job is not None and job.filling is not None:
+            self.drop(job)
+            self.cramped = True  # Until the fill has let go of its pages.
+            return False
         # Suspending the only row that can run would leave no step to make room for.
-        if job is None or job in arriving or (arriving and len(running) == 1):
+        if job is None or job in self.loading or (arriving and len(running) == 1):
             self.cramped = True
             return False
         if not job.has_run or len(running) == 1:
@@ -279,7 +316,7 @@ class Roster:
         if job.cache.tier == "device":
             job.cache.try_resume()
             job.status = "loading"
-            self.loading.append(job)
+            self.loading[job] = None
         else:
             self.counters.suspensions += 1
             self.enqueue(job, "suspended")
@@ -288,11 +325,11 @@ class Roster:
         """Give its pages up, and put it in line to compute what the prefix index loses of them."""
         context = np.concatenate([job.prompt, np.array(job.output, np.int32)])
         try:
-            cache = self.manager.create(
+            cache = self.manager._restart(
+                job.cache,
                 context,
                 max_new_tokens=job.tokens_left,
                 max_decode_tokens=1 + self.manager.config.draft_tokens,
-                request_id=job.cache.request_id,
                 **job.scope,
             )
         except RequestTooLargeError as error:  # The device has shrunk.
@@ -302,9 +339,12 @@ class Roster:
         if job.has_run:
             job.furthest = max(job.furthest, job.cache.committed_tokens)
             self.counters.drops += 1
-        job.cache.cancel()
+        if job.filling is None:
+            job.cache.cancel()
+        else:
+            job.filling.cancel()
         job.cache, job.context, job.position = cache, context, 0
-        job.has_run, job.fill, job.drafts = False, None, []
+        job.has_run, job.fill, job.filling, job.drafts = False, None, None, []
         self.enqueue(job, "suspended" if job.furthest else "waiting")
 
     def finish(self, job: Job, reason: FinishReason, error: KVFlowError | None = None) -> None:
@@ -315,24 +355,35 @@ class Roster:
         self.counters.finished += 1
         if job.filling is not None:
             job.filling.cancel()
-        if not self._release(job):
-            self.retiring.append(job)
+        self._release(job)
         job.wake_reader()
         self._set_status(job, "finished")
-        del job.generation  # The cycle would keep its prompt until a full garbage collection.
+        del self.generations[job]
         self.wake()
 
-    def retire(self) -> None:
-        self.retiring = [job for job in self.retiring if not self._release(job)]
+    def launch(self, rows: list[Job]) -> None:
+        self._in_flight.append(rows)
+        self._busy = None
 
-    def _release(self, job: Job) -> bool:
-        if job.filling is not None or any(job in rows for rows in self.in_flight):
-            return False
+    def retire_oldest_step(self) -> None:
+        del self._in_flight[0]
+        self._busy = None
+        if self.retiring:
+            for job in list(self.retiring):
+                self._release(job)
+
+    def _release(self, job: Job) -> None:
+        """Give a finished request's pages back, or have it wait for its steps and its fill."""
+        if self._busy is None:
+            self._busy = set().union(*self._in_flight)
+        if job.filling is not None or job in self._busy:
+            self.retiring[job] = None
+            return
+        self.retiring.pop(job, None)
         if job.finish_reason == "cancelled":
             job.cache.cancel()
         else:
             job.cache.finish(job.error)
-        return True
 
     def why_waiting(self, job: Job) -> WaitReason | None:
         if job.status in ("prefill", "decode", "finished"):

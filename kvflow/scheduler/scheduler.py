@@ -13,9 +13,10 @@ from kvflow._native.core import read_tokens
 from kvflow.cache import Tokens
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedError
 from kvflow.layout.scope import Media
-from kvflow.manager import MAX_PRIORITY, KVCacheManager, Salt
+from kvflow.manager import MAX_PRIORITY, KVCacheManager
 from kvflow.model import as_int, whole_number
 from kvflow.runtime.arguments import checked_count
+from kvflow.runtime.origins import Salt
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Fill, Job
 from kvflow.scheduler.roster import Limits, Roster
@@ -90,19 +91,20 @@ class Scheduler:
 
     async def __aexit__(self, *error: object) -> None:
         """Closes it, and takes back the pages of steps that were never reported."""
-        jobs = self._roster.unfinished + self._roster.retiring
+        jobs = self._roster.unfinished + list(self._roster.retiring)
         self.close()
         self._stepper.abandon()
         assert self._unwatch is not None
         self._unwatch()
         with anyio.move_on_after(self._manager.config.close_timeout):
-            if fills := [job.filling for job in jobs if job.filling is not None]:
+            if fills := list(self._roster.fills):
                 await asyncio.wait(fills)
             for job in jobs:
                 await job.cache.release_resources()
 
     def close(self) -> None:
         """End every request with an error, refuse new ones and end the engine's loop."""
+        self._roster.check_thread()
         if self._harness is not None:
             self._harness.closing()
         self._stepper.close(InvalidStateError(_CLOSED))
@@ -162,7 +164,7 @@ class Scheduler:
         job = Job(cache, tokens, new, stop, rank, scope, context, fill)
         if prefilled is not None:
             job.has_run, job.reused_tokens = True, 0
-        generation = job.generation = Generation(roster, job, payload)
+        generation = roster.generations[job] = Generation(roster, job, payload)
         counters.submitted += 1
         if self._harness is not None:
             self._harness.add(generation)
@@ -190,6 +192,7 @@ class Scheduler:
         return SchedulerStats(waiting, running, **attrs.asdict(counters))
 
     def _check_open(self) -> None:
+        self._roster.check_thread()
         if self._unwatch is None:
             raise InvalidStateError("the scheduler is not open; use it in `async with`")
 

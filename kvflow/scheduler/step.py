@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,17 @@ from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Ints
 from kvflow.scheduler.plan import Plan
 
-if TYPE_CHECKING:
-    from kvflow.scheduler.stepper import Stepper
+
+class Reports(Protocol):
+    """Where a step's outcome goes."""
+
+    async def report(
+        self, plan: Plan, sampled: Tokens, accepted: Counts, drafts: Iterable[Tokens] | None
+    ) -> None: ...
+
+    async def fail(self, plan: Plan, cause: BaseException) -> None: ...
+
+    async def prepare_after(self, plan: Plan) -> Step | None: ...
 
 
 class Step:
@@ -27,7 +36,7 @@ class Step:
     __slots__ = ("_plan", "_stepper", "batch", "requests")
 
     def __init__(
-        self, stepper: Stepper, plan: Plan, batch: Batch, requests: tuple[Generation, ...]
+        self, stepper: Reports, plan: Plan, batch: Batch, requests: tuple[Generation, ...]
     ) -> None:
         self._stepper, self._plan = stepper, plan
         self.batch = batch

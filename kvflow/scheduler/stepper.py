@@ -90,7 +90,7 @@ class Stepper:
         if plan is None:
             return None
         self._running.append(plan)
-        roster.in_flight.append(plan.rows)
+        roster.launch(plan.rows)
         counters = roster.counters
         counters.steps += 1
         counters.rows += len(plan.rows)
@@ -132,11 +132,15 @@ class Stepper:
         # A request that was dropped has a new cache, and begins again with a chunk.
         if rows != self._rows or plan.chunks:
             self._batch.set_rows([job.cache for job in rows])
-            self._rows, self._requests = rows, tuple([job.generation for job in rows])
+            self._rows, self._requests = (
+                rows,
+                tuple(map(self._roster.generations.__getitem__, rows)),
+            )
 
     # Reporting.
 
     def _check_oldest(self, plan: Plan) -> None:
+        self._roster.check_thread()
         if plan not in self._running:
             raise InvalidStateError("this step was reported already; await the next one")
         if plan is not self._running[0] or self._preparing:
@@ -201,10 +205,8 @@ class Stepper:
         self._planner.remember(plan.sampling, sampled)
 
     def _retire_oldest(self) -> None:
-        roster = self._roster
-        del self._running[0], roster.in_flight[0]
-        if roster.retiring:
-            roster.retire()
+        del self._running[0]
+        self._roster.retire_oldest_step()
 
     async def fail(self, plan: Plan, cause: BaseException) -> None:
         if self._abandoned:

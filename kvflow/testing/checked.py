@@ -13,6 +13,7 @@ import anyio
 from kvflow.config import Config
 from kvflow.errors import KVFlowError
 from kvflow.manager import KVCacheManager
+from kvflow.placement import DRAINING, GONE, Place, Placements
 from kvflow.runtime.request import Request
 from kvflow.stores.store import Store
 from kvflow.testing.device import ControlledDevice
@@ -44,19 +45,21 @@ def _callers() -> list[str]:
     return lines or own[-1:]
 
 
-class _Register(dict[Request, None]):
+class _Register(Placements[Request]):
     """Every request enters here when it is made, forks and warm-up requests too."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.origins: dict[Request, list[str]] = {}
 
-    def __setitem__(self, request: Request, value: None) -> None:
-        super().__setitem__(request, value)
+    def add(self, request: Request) -> None:
+        super().add(request)
         self.origins[request] = _callers()
 
-    def __delitem__(self, request: Request) -> None:
-        super().__delitem__(request)
-        del self.origins[request]
+    def move(self, request: Request, place: Place) -> None:
+        super().move(request, place)
+        if place is GONE:
+            del self.origins[request]
 
 
 class CheckedManager(KVCacheManager):
@@ -74,8 +77,11 @@ class CheckedManager(KVCacheManager):
         self.stores = {store.name: store for store in stores}
         self._wrap_store = wrap_store
         self._submissions = Submissions(_callers)
+        self._register = _Register()
         super().__init__(config)
-        self._services.requests = self._register = _Register()
+
+    def _make_placements(self) -> Placements[Request]:
+        return self._register
 
     def _make_stores(self, config: Config) -> list[Store]:
         for store in super()._make_stores(config):
@@ -85,15 +91,12 @@ class CheckedManager(KVCacheManager):
 
     async def settle(self) -> None:
         """Wait, for two seconds at most, until drains, copies and writes to stores have ended."""
-        services = self._services
         with anyio.move_on_after(_DRAIN_SECONDS):
-            while services.refusal is None and not self._settled():
-                await services.tiers.changed.wait()
+            while self._gate.refusal is None and not self._settled():
+                await self._progress.changed.wait()
 
     def _settled(self) -> bool:
-        services = self._services
-        busy = services.admission.draining or (services.archive and not services.archive.idle)
-        return services.books.quiet and not busy
+        return self._room.books.quiet and self._offload.idle and not self._register.at[DRAINING]
 
     async def check_idle(self) -> None:
         """`settle` and audit, then raise LeakError if anything is still held."""
@@ -103,7 +106,7 @@ class CheckedManager(KVCacheManager):
         self.audit()
         if origins := self._register.origins:
             raise LeakError(_describe(origins))
-        pages, promised = self.stats().pages_in_use, sum(self._services.books.promised())
+        pages, promised = self.stats().pages_in_use, sum(self._room.books.promised())
         if pages or promised:
             raise LeakError(f"no request is left, but {pages} pages are held, {promised} promised")
 

@@ -15,8 +15,9 @@ from kvflow.batch import Batch
 from kvflow.cache import Cache, Tokens
 from kvflow.errors import KVFlowError
 from kvflow.layout.scope import Media
-from kvflow.manager import KVCacheManager, Salt
+from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, Recurrent
+from kvflow.runtime.origins import Salt
 from kvflow.testing.pool_bytes import PoolBytes
 
 Hashes = NDArray[np.uint64]

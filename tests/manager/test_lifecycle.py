@@ -99,7 +99,7 @@ async def test_every_call_in_every_state(state, event):
 
 
 class Probe:
-    """Stands where a request does, to see what the machine itself does."""
+    """Stands for a request and the handlers, to see what the machine itself does."""
 
     def __init__(self, state, handler=None):
         self.state, self.moves, self.handler = state, [], handler
@@ -107,11 +107,11 @@ class Probe:
     def prompt_remains(self):
         return True
 
-    def moved(self, event, source):
+    def moved(self, request, event, source):
         self.moves.append((source, event, self.state))
 
     def __getattr__(self, name):
-        return self.handler or (lambda: asyncio.sleep(0))
+        return self.handler or (lambda _: asyncio.sleep(0))
 
 
 @pytest.mark.parametrize("event", [*CALLS, "drained"])
@@ -120,24 +120,24 @@ async def test_the_machine_takes_exactly_the_edges_of_the_table(state, event):
     probe = Probe(state)
     edges = [edge for edge in lifecycle.TABLE if edge.event == event and state in edge.sources]
     if edges:
-        await lifecycle.TRIGGERS[event](probe)
+        await lifecycle.TRIGGERS[event](probe, probe)
         assert probe.moves == [(state, event, edges[0].destination)]
     else:
         with pytest.raises(kvflow.InvalidStateError, match=f"{event} .* state {state}"):
-            await lifecycle.TRIGGERS[event](probe)
+            await lifecycle.TRIGGERS[event](probe, probe)
         assert (probe.state, probe.moves) == (state, [])
 
 
 async def test_the_machine_runs_handlers_in_the_driving_task_and_passes_cancellation_on(caplog):
     seen = []
 
-    async def wait():
+    async def wait(_):
         seen.append(asyncio.current_task())
         await asyncio.Event().wait()
 
     probe = Probe(kvflow.State.PREFILL, wait)
-    first = asyncio.create_task(lifecycle.TRIGGERS["suspend"](probe))
-    second = asyncio.create_task(lifecycle.TRIGGERS["cancel"](probe))
+    first = asyncio.create_task(lifecycle.TRIGGERS["suspend"](probe, probe))
+    second = asyncio.create_task(lifecycle.TRIGGERS["cancel"](probe, probe))
     assert await stays_pending(first), "one transition cancelled another"
     assert seen == [first, second]
     for task in seen:

@@ -5,6 +5,7 @@ import contextlib
 
 import numpy as np
 import pytest
+from kvflow.runtime.services import Services
 
 import kvflow
 from kvflow._native import core
@@ -12,7 +13,6 @@ from kvflow.devices.device import Route
 from kvflow.runtime.copies import Tiers
 from kvflow.runtime.offload import Archive
 from kvflow.runtime.request import Request
-from kvflow.runtime.services import Services
 from kvflow.stores.chain import Stores
 from kvflow.testing import (
     LeakError,

@@ -15,7 +15,7 @@ from kvflow.cli.replay.run import Result
 from kvflow.config import Config
 from kvflow.errors import ConfigError
 from kvflow.layout.groups import Layout
-from kvflow.runtime.copies import device_capacity
+from kvflow.runtime.room import device_capacity
 from kvflow.sizes import format_size, parse_size
 
 HEADINGS = ("Cache size", "Tokens", "Prompt tokens reused", "Requests too long")

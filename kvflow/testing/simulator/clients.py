@@ -289,7 +289,8 @@ class Client:
         try:
             ticket = await row.cache.hand_off()
         except StoreError:
-            if not world.fault_rate and not world.closing and not world.device.failure:
+            cleared = any(event == "clear" for _, event, _ in world.record)
+            if not (world.fault_rate or world.closing or world.device.failure or cleared):
                 raise
             return
         job = attrs.evolve(row.job, prompt_length=row.cache.committed_tokens)

@@ -7,7 +7,6 @@ from collections import Counter
 
 import attrs
 
-from kvflow.cache import Cache
 from kvflow.errors import AuditError, KVFlowError
 from kvflow.testing.checked import LeakError
 from kvflow.testing.device import ControlledDevice
@@ -53,7 +52,7 @@ class SimulationError(KVFlowError, AssertionError):
 
 
 def _stall(world: World) -> StallError:
-    caches = [Cache(request) for request in world.manager._services.requests]
+    caches = list(map(world.manager._cache_of, world.manager._placements))
     lines = [f"  {cache!r} on {cache.tier}: {cache.why_waiting()}" for cache in caches]
     return StallError("\n".join([f"work is left after {_DEADLINE:g} virtual seconds", *lines]))
 
@@ -77,19 +76,19 @@ async def _run_load(world: World) -> None:
         world.repeats = 0.3
     clients = (0, 0, 1) if world.scheduled else (2, 3) if comes_back else (2, 3, 3, 4, 6)
     await _wave(world, random.choice(clients))
-    if comes_back and world.failure is None and world.manager._services.refusal is None:
+    if comes_back and world.failure is None and world.manager._gate.refusal is None:
         world.repeats = 1
         if world.stores and world.chance(0.6):
             await asyncio.sleep(20 * TICK)
             world.note("forget memory")  # As a restart would.
-            world.manager._services.books.clear()
+            world.manager._room.books.clear()
         if world.chance(0.4):
             start_action(world, random.choice((clear, damage)), within=0)
         await _wave(world, random.randint(1, 2))
 
 
 async def _check_idle(world: World) -> None:
-    manager, services = world.manager, world.manager._services
+    manager, services = world.manager, world.manager._gate
     if services.refusal is not None:
         if not world.excuses(services.refusal):
             raise services.refusal
@@ -122,7 +121,7 @@ async def _main(world: World) -> None:
         if world.failure is None:
             await _check_idle(world)
         world.closing = True
-    if world.failure is None and manager._services.requests:
+    if world.failure is None and manager._placements:
         raise LeakError("a request outlived its manager")
 
 

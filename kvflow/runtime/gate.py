@@ -1,0 +1,71 @@
+"""Whether a manager takes calls: from its opening to its end, and on its loop's thread alone."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from threading import get_ident
+
+from kvflow.errors import DeviceError, InvalidStateError, KVFlowError, ManagerClosedError
+from kvflow.log import log
+
+
+def fresh_copy(error: KVFlowError) -> KVFlowError:
+    """One error may go to many tasks, and a shared instance would collect all their tracebacks."""
+    copy = type(error)(*error.args)
+    copy.__cause__ = error.__cause__
+    return copy
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.refusal: KVFlowError | None = ManagerClosedError(
+            "the manager is not open; use it in `async with`"
+        )
+        self.failed = False
+        self.on_shut: list[Callable[[str, KVFlowError], None]] = []
+        """Given the event that ends every request, and its error."""
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = 0
+
+    def open(self) -> None:
+        self.refusal, self._loop, self._thread = None, asyncio.get_running_loop(), get_ident()
+
+    def check_thread(self) -> None:
+        """Comes first in every call that changes anything."""
+        if get_ident() == self._thread or self._loop is None:
+            return
+        if asyncio._get_running_loop() is not self._loop:
+            raise InvalidStateError(
+                "this call came from another thread than that of the manager's event loop; make it "
+                "there, such as with portal.call or loop.call_soon_threadsafe"
+            )
+        self._thread = get_ident()  # The loop itself has moved.
+
+    def check_open(self) -> None:
+        if self.refusal is not None:
+            raise fresh_copy(self.refusal)
+
+    def check(self) -> None:
+        if get_ident() != self._thread or self.refusal is not None:
+            self.check_thread()
+            self.check_open()
+
+    def close(self) -> None:
+        self._shut("cancel", ManagerClosedError("the manager is closed; open a new one"))
+
+    def fail(self, cause: Exception) -> None:
+        """The device, or the manager itself, can do no more: every request ends with the cause."""
+        if self.failed:
+            return
+        self.failed = True
+        kind = DeviceError if isinstance(cause, DeviceError) else KVFlowError
+        error = kind(f"the manager has failed ({cause}); close it and open a new one")
+        error.__cause__ = cause
+        log.error("manager failed", error=repr(cause))
+        self._shut("fail", error)
+
+    def _shut(self, event: str, error: KVFlowError) -> None:
+        self.refusal = error
+        for listener in self.on_shut:
+            listener(event, error)

@@ -1,0 +1,76 @@
+"""Which `clear` the cache's pages come after, agreed with every process that shares a store.
+
+Memory holds only the current generation: a new one empties it. In the stores each generation has
+keys of its own, so older pages are out of reach whether or not anyone managed to delete them. Every
+store records the highest generation that it has been told, and the highest of all is in force.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from kvflow.log import log
+from kvflow.runtime.tasks import Tasks, detach
+from kvflow.stores.backoff import pauses
+from kvflow.stores.chain import StoreChain
+from kvflow.stores.store import Keys
+
+
+class Generations:
+    def __init__(self, stores: StoreChain, tasks: Tasks) -> None:
+        self._stores, self._tasks = stores, tasks
+        self.current = 0
+        self.recorded = True
+        """False from a clear of this manager's until every store has it."""
+        self.on_change: list[Callable[[], None]] = []
+        """Each part that must forget what it knows of older pages."""
+        self._mask = np.zeros(32, np.uint8)
+        self._insisting = False
+
+    def keys(self, keys: Keys) -> Keys:
+        """The names that these pages have in the stores now."""
+        return keys ^ self._mask if self.current else keys
+
+    def advance(self) -> None:
+        """Begin a new generation. The time keeps a number from being used twice."""
+        self.recorded = not self._stores.traits
+        self._adopt(max(self.current + 1, time.time_ns() // 1000))
+
+    async def agree(self) -> None:
+        """Tell the stores this generation, and learn of any later one."""
+        while True:
+            told, recorded = self.current, self.recorded
+            highest, answered = await self._stores.agree(told)
+            if highest <= self.current:
+                self.recorded |= answered and told == self.current
+                return
+            log.info("another process has cleared the cache")
+            # One with a faster clock may have cleared first, which must not hide our own clear.
+            self._adopt(highest if recorded and self.recorded else highest + 1)
+
+    def insist(self) -> None:
+        """Go on telling the stores that were down, in the background."""
+        if not self.recorded and not self._insisting:
+            self._insisting = True
+            self._tasks.run(self._insist())
+
+    async def _insist(self) -> None:
+        await detach()
+        for pause in pauses():
+            await asyncio.sleep(pause)
+            await self.agree()
+            if self.recorded:
+                break
+        self._insisting = False
+
+    def _adopt(self, generation: int) -> None:
+        self.current = generation
+        digest = hashlib.sha256(b"generation" + generation.to_bytes(8, "little")).digest()
+        self._mask = np.frombuffer(digest, np.uint8)
+        for listener in self.on_change:
+            listener()

@@ -1,0 +1,55 @@
+"""Time, and the news that something has changed."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from kvflow._native import core
+from kvflow.log import CALLBACK_ERRORS, log
+from kvflow.runtime.tasks import Signal
+
+
+class Clock:
+    """The event loop's time. The books have no clock, and are told it."""
+
+    def __init__(self, books: core.Books) -> None:
+        self._books = books
+        self.now: Callable[[], float] = time.monotonic
+        self._epoch = 0.0
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        stock = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
+        self.now = time.monotonic if stock else loop.time  # The same, less a Python call.
+        self._epoch = self.now()
+        self.wall_epoch = time.time()
+        """The Unix time at which the books' time began."""
+
+    def tell_books(self) -> float:
+        now = self.now()
+        self._books.now = now - self._epoch
+        return now
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.watchers: list[Callable[[], None]] = []
+        """The users' functions."""
+        self.followers: list[Callable[[], object]] = []
+        """The manager's own parts that may now be able to go on."""
+        self.changed = Signal()
+        """It wakes every waiter, so a request waits on its own signal or its own transfer."""
+
+    def advance(self) -> None:
+        """Something has ended or been given back: let everyone who waits look again."""
+        if self.watchers:  # First, so that an engine's thread can let go of pages before reuse.
+            for watcher in self.watchers.copy():
+                try:
+                    watcher()
+                except CALLBACK_ERRORS:
+                    log.exception("a watcher failed")
+        for follower in self.followers:
+            follower()
+        self.changed.notify()

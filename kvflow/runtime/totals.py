@@ -1,0 +1,37 @@
+"""What the requests of one manager add up to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from kvflow.lifecycle import State
+from kvflow.runtime.request import FILL, HAND_OFF, MATCH, PREFETCH, WARM_UP, Request
+
+UNCOUNTED = (WARM_UP, PREFETCH)
+"""The origins of requests that show only as pages."""
+
+_OWN_PROMPTS = (MATCH, FILL, HAND_OFF)  # A fork's or a restart's has been counted already.
+
+
+class Totals:
+    def __init__(self, tiers: int) -> None:
+        self.created = self.requests = self.prompt_tokens = self.waits = 0
+        self.wait_seconds = 0.0
+        self.transitions: dict[tuple[State, str, State], int] = defaultdict(int)
+        self._reused = [0] * tiers
+        self._reported = [0] * tiers
+
+    def count_admission(self, request: Request) -> None:
+        if request.origin in _OWN_PROMPTS:
+            self.requests += 1
+            self.prompt_tokens += request.sequence.prompt_length
+
+    def count_hit(self, request: Request, sign: int = 1) -> None:
+        if request.origin is MATCH:
+            for tier, tokens in enumerate(request.reused):
+                self._reused[tier] += sign * tokens
+
+    def reused_tokens(self) -> list[int]:
+        """By tier. Tokens that `limit_reuse` takes back after a report come off later hits."""
+        self._reported = list(map(max, self._reported, self._reused))
+        return self._reported
