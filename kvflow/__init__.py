@@ -32,6 +32,7 @@ from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent
 from kvflow.scheduler import Generation, Scheduler, SchedulerStats, Step
 from kvflow.stats import Stats
+from kvflow.stores.custom import Store, StoreBatch
 from kvflow.tables import IndptrTables, PaddedTables
 
 __all__ = [
@@ -66,6 +67,8 @@ __all__ = [
     "State",
     "Stats",
     "Step",
+    "Store",
+    "StoreBatch",
     "StoreError",
     "WaitReason",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,24 @@ def _folder(path: Any) -> Path | None:
         raise ConfigError(f"disk_path {path!r} cannot be resolved; give its full path") from None
 
 
+def _stores(stores: Any) -> tuple[Any, ...]:
+    if isinstance(stores, str) or not isinstance(stores, Sequence):
+        raise ConfigError(f"stores must be a list of kvflow.Store, not a {type(stores).__name__}")
+    taken = {"device", "host", "disk", "remote"}
+    for store in stores:
+        if isinstance(store, type) or not hasattr(store, "delete"):
+            raise ConfigError("each of stores must be an instance of a subclass of kvflow.Store")
+        name, threads = getattr(store, "name", None), getattr(store, "threads", None)
+        if not isinstance(name, str) or not name or name in taken:
+            raise ConfigError(
+                f"a store cannot be named {name!r}; give each a `name` that no other tier has"
+            )
+        if not isinstance(threads, int) or not 1 <= threads <= 1024:
+            raise ConfigError(f"a store's threads must be from 1 to 1,024, not {threads!r}")
+        taken.add(name)
+    return tuple(stores)
+
+
 def _seconds(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 86_400:
         raise ConfigError(f"{field.name} must be above 0 and at most 86,400 seconds, not {value!r}")
@@ -77,6 +95,7 @@ class Config:
     disk_path: Path | None = attrs.field(default=None, converter=_folder)
     disk_size: int = _size_field(0)
     remote_url: str | None = attrs.field(default=None, repr=False)  # It may hold a password.
+    stores: Sequence[Any] = attrs.field(default=(), converter=_stores)
     tokens_per_block: int = count_field(1, 2**15, default=16)
     max_chunk_tokens: int = count_field(1, default=8192)
     draft_tokens: int = count_field(0, 2**16, default=0)
@@ -105,7 +124,7 @@ class Config:
             )
         if self.remote_url is not None and not isinstance(self.remote_url, str):
             raise ConfigError('remote_url must be text such as "valkey://host:6379"')
-        if self.device == "meta" and (self.disk_path or self.remote_url is not None):
+        if self.device == "meta" and (self.disk_path or self.remote_url is not None or self.stores):
             raise ConfigError(
                 'the meta device has no bytes to store; use device="cpu", or no disk or remote tier'
             )

@@ -1,8 +1,9 @@
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
 #include "disk/store.h"
+#include "python/store_arrays.h"
+#include "python/without_gil.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -10,23 +11,10 @@ using namespace nb::literals;
 namespace kvflow::disk {
 namespace {
 
-using Keys = nb::ndarray<const uint8_t, nb::shape<-1, 32>, nb::c_contig, nb::device::cpu>;
-using Numbers = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Mask = nb::ndarray<bool, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <typename... Columns>
-std::span<const Key> rows_of(const Keys& keys, const Columns&... columns) {
-  if (((columns.shape(0) != keys.shape(0)) || ...)) {
-    throw nb::value_error("every array needs one row per key");
-  }
-  return {reinterpret_cast<const Key*>(keys.data()), keys.shape(0)};
-}
-
 uint32_t checksum(const nb::bytes& key, uintptr_t address, size_t size, bool portable) {
   const auto crc = portable ? crc32c_portable : crc32c;
   const uint32_t of_key = crc(key.c_str(), key.size(), 0);
-  nb::gil_scoped_release release;
+  GilReleased released;
   return crc(reinterpret_cast<const void*>(address), size, of_key);
 }
 
@@ -36,7 +24,7 @@ void bind_store(nb::module_ module) {
           "__init__",
           [](Store* self, const nb::bytes& folder, uint64_t quota, uint64_t owner, bool direct) {
             const std::string path(folder.c_str(), folder.size());
-            nb::gil_scoped_release release;
+            GilReleased released;
             new (self) Store(path, quota, owner, direct);
           },
           "folder"_a, "quota"_a, "owner"_a, "direct"_a)
@@ -77,6 +65,9 @@ void bind_store(nb::module_ module) {
 }
 
 }  // namespace
+
+void bind_sealed(nb::module_ module);
+
 }  // namespace kvflow::disk
 
 namespace kvflow {
@@ -96,6 +87,7 @@ void bind_disk(nb::module_ module) {
       .def_ro("errors", &Usage::errors)
       .def_ro("last_error", &Usage::last_error);
   bind_store(module);
+  bind_sealed(module);
 }
 
 }  // namespace kvflow

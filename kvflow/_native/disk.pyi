@@ -7,9 +7,19 @@ _Numbers = NDArray[np.uint64]
 
 FILE_NAMES: tuple[str, str]
 SMALLEST_QUOTA: int
+SEAL_BYTES: int
 
 def checksum(key: bytes, address: int, size: int, portable: bool = False) -> int:
     """The CRC-32C of `key` followed by the host memory. Releases the GIL."""
+
+def seal(keys: _Keys, addresses: _Numbers, sizes: _Numbers, memory: NDArray[np.uint8]) -> None:
+    """Copy pages to `memory`, back to back, each followed by its seal."""
+
+def unseal(
+    keys: _Keys, addresses: _Numbers, sizes: _Numbers, memory: NDArray[np.uint8], verified: _Mask
+) -> None: ...
+def fill(values: list[object], sizes: _Numbers, memory: NDArray[np.uint8]) -> None:
+    """Copy sealed pages to their places in `memory`, but for those of the wrong length."""
 
 class Error(Exception): ...
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 import anyio
@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 from kvflow.devices.device import ArrayView, Device, Memory, Route, Spans
 from kvflow.errors import DeviceError, InvalidArgumentError, KVFlowError, StoreError
-from kvflow.log import log
 from kvflow.stores.deadlines import within
 from kvflow.stores.link import SLOWEST_RATE, Link, Operation, StoreCounters
 from kvflow.stores.outbox import Outbox
@@ -28,11 +27,10 @@ from kvflow.stores.staging import Lease, Staging, pieces, staging_size
 from kvflow.stores.store import Keys, Mask, MemoryPages, Numbers, Pages, Store
 from kvflow.stores.threads import in_own_thread
 
-__all__ = ["StoreChain", "StoreCounters", "Stores"]
+__all__ = ["StoreChain", "StoreCounters"]
 
 _READ_LANES = 6
 _REMEMBERED_TOUCHES = 1024
-_SECONDS_TO_CLEAR_OR_RESIZE = 300.0
 
 # These views keep staging mapped while hung I/O may use it, even after its device has closed.
 _quarantined: dict[StoreChain, ArrayView] = {}
@@ -77,6 +75,7 @@ class StoreChain:
         self._namespace = namespace
         self._largest_page = largest_page
         self._timeout = timeout
+        self._upkeep_seconds = max(4 * timeout, 5.0)  # To open, clear or resize: a disk must sync.
         self._memory: Memory | None = None
         self._reading = self._writing = Staging(0, 0, timeout, lambda: None)
         self._outbox = Outbox()
@@ -90,16 +89,27 @@ class StoreChain:
         """Open every store, or none."""
         reading = staging_size(self._largest_page, pages=3)
         writing = staging_size(self._largest_page, pages=2)
-        try:
-            for link in self._links:
-                await link.store.open(self._namespace)
+        allocating = self._upkeep_seconds + (reading + writing) / SLOWEST_RATE
+
+        async def allocate() -> None:
             self._memory = await in_own_thread(
                 lambda: self._device.allocate_host(reading + writing),
                 undo=lambda memory: memory.close(),
             )
-        except BaseException:
+
+        try:
+            for link in self._links:
+                work = functools.partial(link.store.open, self._namespace)
+                seconds = self._upkeep_seconds + link.traits.seconds_to_open
+                await _bounded(work, f"opening the {link.traits.name} tier", seconds)
+            await _bounded(allocate, "allocating the stores' staging", allocating)
+        except asyncio.CancelledError:
+            await _to_the_end(self._close(self._upkeep_seconds))  # An open may still be running.
+            raise
+        except Exception:
             await self.aclose()
             raise
+        assert self._memory is not None
         start, on_idle = self._memory.address, self._end_quarantine
         self._reading = Staging(start, reading, self._timeout, on_idle)
         self._writing = Staging(start + reading, writing, self._timeout, on_idle)
@@ -139,7 +149,7 @@ class StoreChain:
         on_host: bool,
         staged: Callable[[], None] | None = None,
         pinned: bool = False,
-        only: int | str | None = None,
+        only: int | None = None,
     ) -> Coroutine[Any, Any, Mask]:
         """Write pages to every store that lacks them, or to the one whose index is `only`.
 
@@ -149,9 +159,7 @@ class StoreChain:
         route = Route.HOST_TO_HOST if on_host else Route.DEVICE_TO_HOST
         stored = np.zeros(len(pages), np.bool_)
         save = _Save(pages, ranks, route, pinned, self._clears, stored, staged)
-        links = [
-            link for at, link in enumerate(self._links) if only in (None, at, link.traits.name)
-        ]
+        links = [link for at, link in enumerate(self._links) if only in (None, at)]
         return self._save(save, links)
 
     def touch(self, keys: Keys, ranks: Numbers) -> None:
@@ -182,17 +190,20 @@ class StoreChain:
         answers += [await asyncio.shield(answer) for answer in asked]
         return max([generation, *filter(None, answers)]), None not in answers
 
-    async def clear(self, *, shared: bool = True) -> None:
-        """Clear every store, or only those that are not shared, and void the running saves.
+    async def clear(self) -> None:
+        """Clear every store, and void the running saves.
 
         Raises StoreError if a store cannot, once the others have.
         """
         self._clears += 1
         self._outbox.clear()
         clearing = [
-            _bounded(link.store.clear, f"clearing the {link.traits.name} tier")
+            _bounded(
+                link.store.clear,
+                f"clearing the {link.traits.name} tier",
+                self._upkeep_seconds + link.traits.seconds_to_clear,
+            )
             for link in self._links
-            if shared or not link.traits.shared
         ]
         for outcome in await asyncio.gather(*clearing, return_exceptions=True):
             if outcome is not None:
@@ -202,35 +213,33 @@ class StoreChain:
         store: Any = self._links[index].store
         if not store.traits.resizable:
             raise InvalidArgumentError(f"the {store.name} tier cannot be resized from here")
-        await _bounded(lambda: store.resize(size), f"resizing the {store.name} tier")
+        seconds = self._upkeep_seconds + store.traits.seconds_to_clear
+        await _bounded(lambda: store.resize(size), f"resizing the {store.name} tier", seconds)
 
     def counters(self) -> dict[str, StoreCounters]:
         return {link.traits.name: link.counters() for link in self._links}
 
     async def aclose(self) -> None:
-        """Give running writes one timeout to end, and the stores another to close."""
+        """Give running writes one timeout to end, and the stores another to close.
+
+        A cancellation takes effect only after that.
+        """
+        await _to_the_end(self._close(max(self._timeout, 1.0)))
+
+    async def _close(self, patience: float) -> None:
         self._open = False
         self._outbox.clear()
         self._reading.close()
         self._writing.close()
-        running = [task for link in self._links for task in link.tasks]
-        with anyio.CancelScope(shield=True):
-            try:
-                if running:
-                    await asyncio.wait(running, timeout=self._timeout)
-            finally:
-                for task in running:
-                    task.cancel()
-                self._close_staging()
-                await self._close_stores()
-
-    async def _close_stores(self) -> None:
-        closing = {asyncio.create_task(link.store.aclose()): link for link in self._links}
-        if closing:
-            await asyncio.wait(closing, timeout=self._timeout)
-        for task, link in closing.items():
-            if task.cancel() or task.exception():
-                log.warning("store did not close cleanly", store=link.store.name)
+        if running := [task for link in self._links for task in link.tasks]:
+            with contextlib.suppress(TimeoutError):
+                await within(self._timeout, lambda: asyncio.wait(running))
+            for task in running:
+                task.cancel()
+        try:
+            self._close_staging()
+        finally:
+            await asyncio.gather(*(link.aclose(patience) for link in self._links))
 
     def _close_staging(self) -> None:
         memory, self._memory = self._memory, None
@@ -331,8 +340,10 @@ class StoreChain:
         try:
             try:
                 writes = await self._stage(save, links)
-            finally:
+            except (Exception, asyncio.CancelledError):  # But no callback from the collector.
                 save.release_source()
+                raise
+            save.release_source()
             for operation, rows in writes:
                 save.stored[rows[await operation.result()]] = True
         finally:
@@ -440,20 +451,6 @@ class StoreChain:
         return await outcome
 
 
-class Stores(StoreChain):
-    """The chain, with stores known by name."""
-
-    async def load(self, pages: MemoryPages) -> NDArray[np.uint8]:
-        tiers = [0, *(2 if traits.name == "disk" else 3 for traits in self.traits)]
-        return np.array(tiers, np.uint8)[await super().load(pages)]
-
-    async def resize(self, size: int) -> None:  # type: ignore[override]
-        for index, traits in enumerate(self.traits):
-            if traits.resizable:
-                return await super().resize(index, size)
-        raise InvalidArgumentError("there is no disk tier to resize; set disk_path and disk_size")
-
-
 def _swapped(spans: Spans) -> Spans:
     return np.ascontiguousarray(spans[:, [1, 0, 2]])
 
@@ -463,12 +460,28 @@ def _start_read(link: Link, lease: Lease, patience: float | None = None) -> Oper
     return link.start(link.reads, lease, pages, lambda: link.store.read(pages), patience=patience)
 
 
-async def _bounded(work: Callable[[], Coroutine[Any, Any, None]], action: str) -> None:
+async def _bounded(work: Callable[[], Awaitable[None]], action: str, seconds: float) -> None:
     try:
-        await within(_SECONDS_TO_CLEAR_OR_RESIZE, work)
+        await within(seconds, work)
     except TimeoutError:
-        raise StoreError(f"{action} did not end in time; try again") from None
+        raise StoreError(
+            f"{action} did not end in {seconds:.0f} s. Check its health, or raise io_timeout"
+        ) from None
     except KVFlowError:
         raise
     except Exception as error:
         raise StoreError(f"{action} failed with {type(error).__name__}; try again") from error
+
+
+async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
+    """Await `work`, which has its own deadline, and only then pass on a cancellation."""
+    task, cancelled = asyncio.create_task(work), None
+    with anyio.CancelScope(shield=True):
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+    if cancelled is not None:
+        raise cancelled
+    task.result()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import errno
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from kvflow._native import disk as native
@@ -18,23 +17,27 @@ from kvflow.errors import ConfigError, StoreError
 from kvflow.log import log
 from kvflow.stores import disk_generations
 from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
-from kvflow.stores.threads import in_own_thread
+from kvflow.stores.threads import Opening, Workers, in_own_thread
 
 _LARGEST_SIZE = 1 << 60
 # Threads start only as needed. There are enough readers for some to hang.
 _READERS = 32
 _WRITERS = 8
+_SLOWEST_INDEX_RATE = 5e6  # Bytes a second.
 
 
 class DiskStore:
     """A `Store` in a folder of its own, which never grows past `size` bytes."""
 
     name = "disk"
-    traits = built_in_traits(name)
 
     def __init__(self, path: str | os.PathLike[str], size: int, *, direct: bool = True) -> None:
         self._folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
         self._size = _checked_size(size)
+        seconds = min(size / 47, 2 << 30) / _SLOWEST_INDEX_RATE
+        self.traits = attrs.evolve(
+            built_in_traits("disk"), seconds_to_open=seconds, seconds_to_clear=2 + seconds
+        )
         self._try_direct = direct
         self._hidden_bytes = 0
         self._logged_error = 0
@@ -42,8 +45,9 @@ class DiskStore:
         self._generation = 0
         self._recording = threading.Lock()
         self._native: native.Store | None = None
-        self._readers = ThreadPoolExecutor(_READERS, "kvflow-disk-read")
-        self._writers = ThreadPoolExecutor(_WRITERS, "kvflow-disk-write")
+        self._opening: Opening[native.Store] | None = None
+        self._readers = Workers("kvflow-disk-read", _READERS)
+        self._writers = Workers("kvflow-disk-write", _WRITERS)
 
     @property
     def direct(self) -> bool:
@@ -53,8 +57,9 @@ class DiskStore:
     async def open(self, namespace: bytes) -> None:
         self._namespace = namespace
         owner = int.from_bytes(namespace[:8], "little")
+        self._opening = Opening(lambda: self._open(owner), native.Store.close)
         with self._explaining("opened"):
-            self._native = await in_own_thread(lambda: self._open(owner), undo=native.Store.close)
+            self._native = await self._opening.result()
 
     def _open(self, owner: int) -> native.Store:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,10 +75,11 @@ class DiskStore:
         # A mount point may belong to someone else. The files are private either way.
         with contextlib.suppress(OSError):
             self._folder.chmod(0o700)
-        copies = disk_generations.recorded(self._folder, self._namespace)
-        self._generation = max(copies)
-        if min(copies) < self._generation:
-            disk_generations.record(self._folder, self._namespace, self._generation)
+        try:
+            self._generation = disk_generations.restore(self._folder, self._namespace)
+        except OSError:
+            store.close()
+            raise
         return store
 
     async def contains(self, keys: Keys) -> Mask:
@@ -85,9 +91,7 @@ class DiskStore:
     async def read(self, pages: Pages) -> Mask:
         verified = np.zeros(len(pages), np.bool_)
         if (store := self._native) is not None:
-            await asyncio.wrap_future(
-                self._readers.submit(store.read, pages.keys, pages.addresses, pages.sizes, verified)
-            )
+            await self._readers.run(store.read, pages.keys, pages.addresses, pages.sizes, verified)
             self._log_new_error(store, verified)
         return verified
 
@@ -96,9 +100,7 @@ class DiskStore:
         stored = np.zeros(len(pages), np.bool_)
         if (store := self._native) is not None:
             batch = pages.keys, pages.addresses, pages.sizes, ranks
-            await asyncio.wrap_future(
-                self._writers.submit(store.write, *batch, pinned, store.epoch, stored)
-            )
+            await self._writers.run(store.write, *batch, pinned, store.epoch, stored)
             self._log_new_error(store, stored)
         return stored
 
@@ -117,7 +119,7 @@ class DiskStore:
 
     async def agree(self, generation: int) -> int | None:
         if generation > self._generation:
-            await asyncio.wrap_future(self._writers.submit(self._record, generation))
+            await self._writers.run(self._record, generation)
         return self._generation
 
     def _record(self, generation: int) -> None:
@@ -154,11 +156,12 @@ class DiskStore:
         )
 
     async def aclose(self) -> None:
-        store, self._native = self._native, None
-        self._readers.shutdown(wait=False)
-        self._writers.shutdown(wait=False)
-        if store is not None:
-            await in_own_thread(store.close)
+        """The folder is unlocked when this returns, even if `open` was cancelled."""
+        opening, self._opening, self._native = self._opening, None, None
+        self._readers.close()
+        self._writers.close()
+        if opening is not None:
+            await opening.aclose()
 
     def _quota(self, size: int) -> int:
         return max(size - self._hidden_bytes, 0)

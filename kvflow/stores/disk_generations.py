@@ -15,10 +15,12 @@ _ENTRY = struct.Struct("<16sQI4x")  # namespace, generation, checksum
 _FIRST, _END = 32, 4096
 
 
-def recorded(folder: Path, namespace: bytes) -> list[int]:
-    """What each of the two files says."""
-    tables = (_table(folder / name) for name in native.FILE_NAMES)
-    return [dict(table).get(namespace[:16], 0) for table in tables]
+def restore(folder: Path, namespace: bytes) -> int:
+    """The namespace's generation. It is written again if one of the files has lost it."""
+    copies = [dict(_table(folder / name)).get(namespace[:16], 0) for name in native.FILE_NAMES]
+    if min(copies) < max(copies):
+        record(folder, namespace, max(copies))
+    return max(copies)
 
 
 def record(folder: Path, namespace: bytes, generation: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvflow.log import log
 from kvflow.stores.backoff import Backoff
-from kvflow.stores.deadlines import Deadlines
+from kvflow.stores.deadlines import Deadlines, within
 from kvflow.stores.staging import Lease
 from kvflow.stores.store import GENERATIONS, Keys, Mask, Numbers, Pages, Store, StoreUsage, adapted
 
@@ -229,6 +229,13 @@ class Link:
         number = channel.deadlines.start((patience or self._timeout) + grace, expire)
         self._spawn(run()).add_done_callback(ended)
         return operation
+
+    async def aclose(self, patience: float) -> None:
+        try:
+            await within(patience, self.store.aclose)
+        except Exception as error:
+            cause = type(error).__name__
+            log.warning("store did not close cleanly", store=self.traits.name, cause=cause)
 
     def count_error(self) -> None:
         self._errors += 1

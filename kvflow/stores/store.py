@@ -69,6 +69,10 @@ class Traits:
     instant: bool
     """`contains` answers without yielding."""
     resizable: bool
+    seconds_to_open: float = 0.0
+    """Beyond what any store gets."""
+    seconds_to_clear: float = 0.0
+    """Beyond what any store gets. It goes for a resize too."""
 
 
 def built_in_traits(name: str) -> Traits:

@@ -1,22 +1,79 @@
-"""Blocking calls, run off the event loop."""
+"""Blocking calls, run off the event loop.
+
+The threads are daemons, and nothing joins them: I/O that hangs must not keep the program alive.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 
-async def in_own_thread(call: Callable[[], T], *, undo: Callable[[T], object] | None = None) -> T:
-    """Run `call` where no hung work can delay it. It runs even if the caller is cancelled.
 
-    `undo` is given a result that the caller is no longer there to receive.
-    """
+class Workers:
+    """Up to `most` threads, which start as they are needed and take calls in order."""
+
+    def __init__(self, name: str, most: int) -> None:
+        self.unfinished = 0
+        self._name, self._most = name, most
+        self._started = 0
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+
+    def run(self, call: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """A call whose future is cancelled before its turn is not made."""
+        future = asyncio.get_running_loop().create_future()
+        if self.unfinished >= self._started < self._most:
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            self._started += 1
+        self.unfinished += 1
+        self._jobs.put((future, call, arguments))
+        return future
+
+    def close(self) -> None:
+        """The threads end after the calls made so far."""
+        for _ in range(self._started):
+            self._jobs.put(None)
+        self._started = 0
+
+    def _work(self) -> None:
+        while self._take(self._jobs.get()):
+            pass
+
+    def _take(self, job: _Job | None) -> bool:
+        if job is None:
+            return False
+        future, call, arguments = job
+        result: Any = None
+        error: Exception | None = None
+        try:
+            result = None if future.cancelled() else call(*arguments)
+        except BaseException as raised:
+            error = RuntimeError(f"{type(raised).__name__} was raised")
+            # The others, such as SystemExit and StopIteration, would do harm in the event loop.
+            if isinstance(raised, Exception) and not isinstance(raised, StopIteration):
+                error = raised
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            future.get_loop().call_soon_threadsafe(self._deliver, future, result, error)
+        return True
+
+    def _deliver(self, future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+        self.unfinished -= 1
+        if not future.done():
+            future.set_result(result) if error is None else future.set_exception(error)
+
+
+def _start_thread(call: Callable[[], T]) -> Future[T]:
+    """Run `call` where no hung work can delay it. It cannot be cancelled."""
     future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -24,17 +81,46 @@ async def in_own_thread(call: Callable[[], T], *, undo: Callable[[T], object] | 
         except BaseException as error:
             future.set_exception(error)
 
-    # Not an executor: those refuse work at exit, which is when some engines close their stores.
-    threading.Thread(target=run, name="kvflow-store").start()
+    threading.Thread(target=run, name="kvflow-store", daemon=True).start()
+    return future
+
+
+async def in_own_thread(call: Callable[[], T], *, undo: Callable[[T], object] | None = None) -> T:
+    """`undo` is given a result that the caller is no longer there to receive."""
 
     def abandon(ended: Future[T]) -> None:
         if undo is not None and ended.exception() is None:
             undo(ended.result())
 
-    waiter = asyncio.wrap_future(future)
+    future = _start_thread(call)
     try:
-        return await asyncio.shield(waiter)
+        return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
-        waiter.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         future.add_done_callback(abandon)
         raise
+
+
+class Opening(Generic[T]):
+    """Something that is being opened on a thread, and is closed again if nobody waits for it."""
+
+    def __init__(self, open: Callable[[], T], close: Callable[[T], object]) -> None:
+        self._opened = _start_thread(open)
+        self._close = close
+        self._closed: Future[object] | None = None
+
+    async def result(self) -> T:
+        try:
+            return await asyncio.wrap_future(self._opened)
+        except asyncio.CancelledError:
+            self._start_closing()
+            raise
+
+    async def aclose(self) -> None:
+        """Returns when it is closed, or has failed to open."""
+        await asyncio.wrap_future(self._start_closing())
+
+    def _start_closing(self) -> Future[object]:
+        if self._closed is None:
+            opened = self._opened
+            self._closed = _start_thread(lambda: opened.exception() or self._close(opened.result()))
+        return self._closed

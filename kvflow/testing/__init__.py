@@ -2,6 +2,7 @@
 
 from kvflow.testing.cancellation import SwallowedCancellationError, cancel_at_each_await
 from kvflow.testing.checked import CheckedManager, LeakError, checked_manager
+from kvflow.testing.conformance import check_store
 from kvflow.testing.device import ControlledDevice, Operation
 from kvflow.testing.engine import FakeEngine, WrongBytesError
 from kvflow.testing.store import ControlledStore, StoreOperation
@@ -19,6 +20,7 @@ __all__ = [
     "SwallowedCancellationError",
     "WrongBytesError",
     "cancel_at_each_await",
+    "check_store",
     "checked_manager",
     "run_in_virtual_time",
 ]

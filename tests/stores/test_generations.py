@@ -96,7 +96,6 @@ async def test_a_store_that_was_down_or_rolled_back_is_told_again():
         store.down = True
         assert (await chain.agree(4), await load(chain, [1])) == ((4, False), [0])
         store.down = False
-        await chain.clear(shared=False)
         assert (await chain.agree(4), await load(chain, [1])) == ((4, True), [1])
         await chain.clear()
         roll_back()

@@ -13,7 +13,7 @@ from kvflow.devices.device import Route
 from kvflow.runtime.copies import Tiers
 from kvflow.runtime.offload import Archive
 from kvflow.runtime.request import Request
-from kvflow.stores.chain import Stores
+from kvflow.stores.chain import StoreChain
 from kvflow.testing import (
     LeakError,
     StallError,
@@ -95,7 +95,7 @@ def failed_copy_taken_for_good(plant):
 
 
 def clear_that_skips_the_stores(plant):
-    @plant(Stores, "clear")
+    @plant(StoreChain, "clear")
     async def _(clear, stores):
         pass
 

@@ -10,13 +10,13 @@ import itertools
 import ssl
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 import valkey
 from valkey import exceptions
 from valkey.crc import key_slot
 
+from kvflow.stores.threads import Workers
 from kvflow.stores.valkey.format import TAGS, Command, Pipeline, Value, tag_text
 from kvflow.stores.valkey.url import Address, RemoteUrl
 
@@ -106,8 +106,7 @@ class Node:
         self._closed = False
         self._idle: deque[Any] = deque()
         self._lanes = {
-            lane: ThreadPoolExecutor(threads, f"kvflow-remote-{lane}")
-            for lane, threads in _THREADS.items()
+            lane: Workers(f"kvflow-remote-{lane}", threads) for lane, threads in _THREADS.items()
         }
 
     def __str__(self) -> str:
@@ -132,7 +131,7 @@ class Node:
     def close(self) -> None:
         self._closed = True
         for threads in self._lanes.values():
-            threads.shutdown(wait=False)
+            threads.close()
         self._disconnect_idle()
 
     def _submit(self, lane: Lane, job: Callable[[Pipeline], T], probing: bool) -> asyncio.Future[T]:
@@ -141,7 +140,7 @@ class Node:
             refused: asyncio.Future[T] = loop.create_future()
             refused.set_exception(NodeDownError("it is no longer in use"))
             return refused
-        return loop.run_in_executor(self._lanes[lane], self._work, job, probing)
+        return self._lanes[lane].run(self._work, job, probing)
 
     def _work(self, job: Callable[[Pipeline], T], probing: bool) -> T:
         if self._closed or (self.down and not probing):

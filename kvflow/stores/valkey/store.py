@@ -12,6 +12,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,7 +41,7 @@ class RemoteStore:
     """
 
     name = "remote"
-    traits = built_in_traits(name)
+    traits = attrs.evolve(built_in_traits(name), seconds_to_open=20.0, seconds_to_clear=300.0)
 
     def __init__(self, url: str, *, timeout: float = 1.0) -> None:
         self._url = parse_remote_url(url)
@@ -67,7 +68,7 @@ class RemoteStore:
         self._keyspace = Keyspace(namespace)
         try:
             await self._survey([self._node(self._url.address)], strict=True)
-        except BaseException:
+        except (Exception, asyncio.CancelledError):
             await self.aclose()
             raise
         self._heal_if_needed()
