@@ -366,6 +366,21 @@ async def test_a_mirror_closed_under_an_upload_stays_mapped_until_it_ends(driver
     assert "mappings" not in driver.live_handles()
 
 
+async def test_a_dropped_mirror_stays_mapped_for_the_kernels_before_the_next_fence(driver, device):
+    mirror, stream = device.mirror(8), driver.stream()
+    mirror.host[:] = 7
+    mirror.upload(np.array([[0, 8]]), stream)
+    stream.hold()
+    seen = stream.read(mirror.view(0, (2,), "int32").address, 8)
+    del mirror
+    await asyncio.sleep(0.02)
+    fenced = fence(device, stream)
+    stream.release()
+    await fenced
+    assert seen.tolist() == [7] * 8
+    assert "mappings" not in driver.live_handles()
+
+
 async def test_uploads_to_a_hung_stream_are_bounded_and_failures_return_their_slots(
     monkeypatch, driver
 ):

@@ -62,6 +62,8 @@ class CudaDevice:
         self._table_streams: weakref.WeakKeyDictionary[BackedMemory, int] = (
             weakref.WeakKeyDictionary()
         )
+        self._unfenced: dict[int, set[BackedMemory]] = {}
+        """By stream, the tables that a queued kernel may read even if their batch is dropped."""
 
     @property
     def failure(self) -> DeviceError | None:
@@ -149,8 +151,10 @@ class CudaDevice:
         handle, ticket = stream_handle(stream), workers.completions.new_ticket()
         if status := workers.cuda.fence(ticket, handle):
             raise self._gpu.stream_error(status, "recording an event")
-        read = [table.region for table, used in self._table_streams.items() if used == handle]
+        tables = [table for table, used in self._table_streams.items() if used == handle]
+        read = [table.region for table in (*tables, *self._unfenced.get(handle, ()))]
         workers.completions.expect(ticket, _KeepMapped(read, done))
+        self._unfenced.pop(handle, None)
         return True
 
     def upload(
@@ -169,6 +173,7 @@ class CudaDevice:
             raise range_error(table.size) from None
         workers.completions.expect(ticket, _KeepMapped([table.region]))
         self._table_streams[table] = handle
+        self._unfenced.setdefault(handle, set()).add(table)
         if status == native.RING_FULL:
             raise DeviceError(
                 f"{self.name} has not taken earlier table uploads in {UPLOAD_SECONDS:g} seconds; "
@@ -186,6 +191,7 @@ class CudaDevice:
         finally:
             workers.host.stop()
             in_use = self._memories.close()
+            self._unfenced.clear()
             in_use.extend(workers.completions.waiting.values())
             if workers.cuda.idle:
                 with contextlib.suppress(DeviceError):
