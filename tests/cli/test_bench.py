@@ -37,6 +37,7 @@ def report(capsys, *arguments):
 def test_every_local_route_is_measured_at_every_page_size(device_name, capsys):
     found = report(capsys, *SMALL, "--device", device_name)
     assert found["device"] == device_name
+    assert (found["gpu"] is None) == (device_name == "cpu")
     assert [(row["route"], row["page_bytes"] >> 10) for row in found["routes"]] == [
         (route, size)
         for route in ("device to host", "host to device", "device to disk", "disk to device")
@@ -52,7 +53,8 @@ def test_every_local_route_is_measured_at_every_page_size(device_name, capsys):
 def test_the_table_names_the_device_and_the_disk(tmp_path, capsys):
     (tmp_path / "theirs").write_text("kept")
     assert main([*ON_CPU, "--disk-path", str(tmp_path)]) == 0
-    heading, _, _, *rows = capsys.readouterr().out.splitlines()
+    heading, warning, _, _, _, *rows = capsys.readouterr().out.splitlines()
+    assert warning.startswith("No GPU was measured")
     assert heading.startswith("Device cpu")
     assert heading.endswith(str(tmp_path))
     assert rows[3].startswith("disk to device    128 KiB")

@@ -36,6 +36,10 @@ _LARGEST_PAGE = 32 << 20
 _MOST_PAGES = 1 << 20
 _MOST_ROUNDS = 1000
 _TIERS = ("host", "disk", "remote")
+_NO_GPU = (
+    'No GPU was measured: here "device" is this CPU\'s own memory. To measure a GPU, or to see\n'
+    "why none can be used, give --device cuda.\n"
+)
 _WRONG_BYTES = 1
 _TERMINATED = 128 + signal.SIGTERM
 
@@ -99,6 +103,14 @@ def _disk_parent(path: Path | None) -> Path:
     return folder
 
 
+def _gpu_model(device: str) -> str | None:
+    if device == "cpu":
+        return None
+    from kvflow.devices.cuda.context import Gpu
+
+    return Gpu(int(device.removeprefix("cuda:"))).model
+
+
 async def _bench(args: argparse.Namespace) -> dict[str, Any]:
     volume = parse_size("--volume", args.volume, 0)
     page_sizes = _page_sizes(args.page_size, volume)
@@ -140,6 +152,7 @@ async def _bench(args: argparse.Namespace) -> dict[str, Any]:
     results.sort(key=lambda result: order.index(result.route))
     return {
         "device": device.name,
+        "gpu": _gpu_model(device.name),
         "cores": len(os.sched_getaffinity(0)),
         "load_at_start": load,
         "disk_path": parent and str(parent),
@@ -156,10 +169,12 @@ async def _bench_until_terminated(args: argparse.Namespace) -> dict[str, Any]:
 
 def _print_report(report: dict[str, Any]) -> None:
     disk = f", disk at {report['disk_path']}" if report["disk_path"] else ""
+    gpu = f" ({report['gpu']})" if report["gpu"] else ""
     print(
-        f"Device {report['device']}, {report['cores']} cores, load {report['load_at_start']:.1f} "
-        f"at the start{disk}\n"
+        f"Device {report['device']}{gpu}, {report['cores']} cores, "
+        f"load {report['load_at_start']:.1f} at the start{disk}"
     )
+    print("" if gpu else _NO_GPU)
     row = "{:<17}{:>8}{:>7}{:>7}{:>7}{:>9}{:>7}  {}".format
     print(row("Route", "Page", "GB/s", "Limit", "Share", "Lag, ms", "Rounds", "The limit is"))
     for result in (Result(**fields) for fields in report["routes"]):

@@ -86,6 +86,8 @@ class Gpu:
         if ordinal >= (count := self.call(driver.cuDeviceGetCount)):
             raise DeviceError(f"there is no {self.name}: CUDA sees {count} GPU(s); {NO_GPU_REMEDY}")
         self._device = self.call(driver.cuDeviceGet, ordinal)
+        model: bytes = self.call(driver.cuDeviceGetName, 256, self._device)
+        self.model = model.partition(b"\0")[0].decode(errors="replace")
         self.total_bytes: int = self.call(driver.cuDeviceTotalMem, self._device)
         if not self.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
             raise DeviceError(f'{self.name} cannot map virtual memory; use another GPU, or "cpu"')

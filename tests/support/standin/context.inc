@@ -68,6 +68,12 @@ ENTRY(cuDeviceGet, CUdevice* device, int ordinal) {
   return ordinal < state.settings["gpus"] ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
+ENTRY(cuDeviceGetName, char* name, int room, CUdevice) {
+  ENTER("cuDeviceGetName", kNothing);
+  std::snprintf(name, room, "stand-in, not a GPU");
+  return CUDA_SUCCESS;
+}
+
 ENTRY(cuDeviceTotalMem, size_t* bytes, CUdevice) {
   ENTER("cuDeviceTotalMem", kNothing);
   *bytes = state.settings["total_bytes"];

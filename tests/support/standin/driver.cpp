@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 #include "copy/cuda_driver.h"
@@ -167,6 +168,11 @@ void standin_stream_copy(uint64_t handle, uint64_t to, uint64_t from, uint64_t b
   };
   enqueue(callers_stream(handle),
           {.valid = valid, .run = [=] { std::memcpy(pointer(to), pointer(from), bytes); }});
+}
+
+void standin_stream_call(uint64_t handle, uint64_t function) {
+  Change change;
+  enqueue(callers_stream(handle), {.run = reinterpret_cast<void (*)()>(function)});
 }
 
 void standin_stream_synchronize(uint64_t handle) {
