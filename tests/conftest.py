@@ -15,6 +15,23 @@ def uses_standin(item):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A run that was asked for a GPU and had none must not look like a pass."""
+    if item.get_closest_marker("gpu") and (problem := gpu_problem()):
+        pytest.fail(f"this test needs a GPU: {problem}", pytrace=False)
+
+
+def gpu_problem():
+    if standin.is_active():
+        return "the stand-in driver is loaded; run `pytest -m gpu` by itself"
+    try:
+        select_device("cuda:0")
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _load_standin_first(request):
     """A process has one libcuda.so.1, so this cannot wait until a test has tried "auto"."""
@@ -49,11 +66,4 @@ def device_name(request):
         return "cpu"
     if request.param == "standin":
         request.getfixturevalue("driver")
-    elif standin.is_active():
-        pytest.skip("the stand-in driver is loaded; run `pytest -m gpu` by itself")
-    else:
-        try:
-            select_device("cuda:0")
-        except DeviceError as error:
-            pytest.skip(f"no GPU: {error}")
     return "cuda:0"

@@ -10,7 +10,6 @@ import anyio
 import numpy as np
 import pytest
 import standin
-import uvloop
 from device_kit import GIB, KIB, MIB, copy, fence, noise, opened, pages, read, write
 from view_bytes import read_bytes, read_view, write_bytes, write_view
 
@@ -210,6 +209,8 @@ async def test_a_done_that_raises_does_not_strand_the_others(device):
 
 
 def test_copies_complete_under_uvloop(device_name):
+    uvloop = pytest.importorskip("uvloop")
+
     async def round_trip():
         async with opened(device_name) as device:
             source, destination = ends_of(device, Route.DEVICE_TO_HOST, MIB)

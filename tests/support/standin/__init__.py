@@ -111,6 +111,11 @@ class Stream:
         self._copy(result.ctypes.data, address, result, address)
         return result
 
+    def call(self, function):
+        """Enqueue a forward pass written in Python. Device memory is host memory to it."""
+        self._buffers.append(callback := ctypes.CFUNCTYPE(None)(function))
+        _control("stream_call", self.handle, ctypes.cast(callback, ctypes.c_void_p).value)
+
     def synchronize(self):
         _control("stream_synchronize", self.handle)
 
