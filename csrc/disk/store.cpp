@@ -87,13 +87,14 @@ void Store::for_each_page(Visit visit) {
 }
 
 bool Store::is_void(const Page& page) const {
-  return page.discarded || (page.owner == owner_ && page.epoch != epoch_ && !page.pinned);
+  const auto clear = cleared_at_.find(page.owner);
+  return page.discarded ||
+         (clear != cleared_at_.end() && page.epoch < clear->second && !page.pinned);
 }
 
 Page* Store::find_readable(const Key& key) {
   Page* page = catalog_.find(key);
-  return page && page->complete && page->owner == owner_ && !is_void(*page) && !closed_ ? page
-                                                                                        : nullptr;
+  return page && page->complete && is_ours(*page) && !is_void(*page) && !closed_ ? page : nullptr;
 }
 
 Page* Store::find_placement(const Key& key, uint64_t serial) {
@@ -119,7 +120,7 @@ void Store::touch(std::span<const Key> keys, const uint64_t* ranks) {
 void Store::discard(std::span<const Key> keys) {
   for_each_row(keys.size(), [&](size_t row) {
     Page* page = catalog_.find(keys[row]);
-    if (!page || page->owner != owner_) return;
+    if (!page || !is_ours(*page)) return;
     page->discarded = true;
     if (page->complete) catalog_.remove(*page);
   });
@@ -271,6 +272,11 @@ int Store::flush() {
   return failure;
 }
 
+void Store::set_owner(uint64_t owner) {
+  Lock lock(mutex_);
+  owner_ = owner;
+}
+
 uint32_t Store::epoch() {
   Lock lock(mutex_);
   return epoch_;
@@ -278,7 +284,7 @@ uint32_t Store::epoch() {
 
 void Store::begin_clear() {
   Lock lock(mutex_);
-  ++epoch_;
+  cleared_at_[owner_] = ++epoch_;
 }
 
 void Store::finish_clear() {

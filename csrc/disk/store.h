@@ -47,6 +47,9 @@ class Store {
   // `epoch` is that of the moment the write was asked for: a clear since then voids it.
   void write(const Batch& batch, const uint64_t* ranks, bool pinned, uint32_t epoch, bool* stored);
 
+  // Pinned pages stay readable.
+  void set_owner(uint64_t owner);
+
   uint32_t epoch();
   // Hides the owner's unpinned pages at once. `finish_clear` makes that last.
   void begin_clear();
@@ -63,6 +66,7 @@ class Store {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  bool is_ours(const Page& page) const { return page.owner == owner_ || page.pinned; }
   bool is_void(const Page& page) const;
   Page* find_readable(const Key& key);
   Page* find_placement(const Key& key, uint64_t serial);
@@ -80,14 +84,15 @@ class Store {
   void relocate(const Key& key);
 
   Files files_;
-  const uint64_t owner_;
 
   std::mutex resize_mutex_;  // these three are taken in this order
   std::mutex index_mutex_;
   std::mutex mutex_;
   std::condition_variable write_ended_;
   Catalog catalog_;
+  uint64_t owner_;
   uint32_t epoch_ = 0;
+  std::unordered_map<uint64_t, uint32_t> cleared_at_;  // by owner: the epoch that its clear began
   bool closed_ = false;
   uint64_t errors_ = 0;
   int last_error_ = 0;

@@ -55,6 +55,7 @@ void bind_store(nb::module_ module) {
           },
           "keys"_a, "addresses"_a, "sizes"_a, "ranks"_a, "pinned"_a, "epoch"_a,
           "stored"_a.noconvert(), WithoutGil())
+      .def("set_owner", &Store::set_owner)
       .def("begin_clear", &Store::begin_clear)
       .def("finish_clear", &Store::finish_clear, WithoutGil())
       .def("resize", &Store::resize, WithoutGil())

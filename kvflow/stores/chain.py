@@ -115,6 +115,12 @@ class StoreChain:
         self._writing = Staging(start + reading, writing, self._timeout, on_idle)
         self._open = True
 
+    async def switch(self, namespace: bytes) -> None:
+        """Later calls go to this namespace, and running ones to either. It does not yield."""
+        self._namespace = namespace
+        for link in self._links:
+            link.switch(namespace)
+
     async def lookup(self, keys: Keys) -> Mask:
         """Which keys some store has, or is being given. Instant stores do not yield."""
         found = np.zeros(len(keys), np.bool_)

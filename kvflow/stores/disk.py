@@ -42,7 +42,7 @@ class DiskStore:
         self._hidden_bytes = 0
         self._logged_error = 0
         self._namespace = b""
-        self._generation = 0
+        self._generations: dict[bytes, int] = {}
         self._recording = threading.Lock()
         self._native: native.Store | None = None
         self._opening: Opening[native.Store] | None = None
@@ -55,13 +55,17 @@ class DiskStore:
         return self._native is not None and self._native.direct
 
     async def open(self, namespace: bytes) -> None:
-        self._namespace = namespace
-        owner = int.from_bytes(namespace[:8], "little")
-        self._opening = Opening(lambda: self._open(owner), native.Store.close)
+        self.switch(namespace)
+        self._opening = Opening(self._open, native.Store.close)
         with self._explaining("opened"):
             self._native = await self._opening.result()
 
-    def _open(self, owner: int) -> native.Store:
+    def switch(self, namespace: bytes) -> None:
+        self._namespace = namespace[:16]
+        if self._native is not None:
+            self._native.set_owner(_owner(namespace))
+
+    def _open(self) -> native.Store:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         others = [path for path in self._folder.iterdir() if path.name not in native.FILE_NAMES]
         for path in others:
@@ -71,12 +75,14 @@ class DiskStore:
                 )
         self._hidden_bytes = sum(path.lstat().st_size for path in others)
         quota = self._quota(self._size)
-        store = native.Store(os.fsencode(self._folder), quota, owner, self._try_direct)
+        store = native.Store(
+            os.fsencode(self._folder), quota, _owner(self._namespace), self._try_direct
+        )
         # A mount point may belong to someone else. The files are private either way.
         with contextlib.suppress(OSError):
             self._folder.chmod(0o700)
         try:
-            self._generation = disk_generations.restore(self._folder, self._namespace)
+            self._generations = disk_generations.restore(self._folder)
         except OSError:
             store.close()
             raise
@@ -118,16 +124,17 @@ class DiskStore:
         return found
 
     async def agree(self, generation: int) -> int | None:
-        if generation > self._generation:
-            await self._writers.run(self._record, generation)
-        return self._generation
+        namespace = self._namespace
+        if generation > self._generations.get(namespace, 0):
+            await self._writers.run(self._record, namespace, generation)
+        return self._generations.get(namespace, 0)
 
-    def _record(self, generation: int) -> None:
+    def _record(self, namespace: bytes, generation: int) -> None:
         with self._recording:
-            if generation > self._generation:
+            if generation > self._generations.get(namespace, 0):
                 self._opened()
-                disk_generations.record(self._folder, self._namespace, generation)
-                self._generation = generation
+                disk_generations.record(self._folder, namespace, generation)
+                self._generations[namespace] = generation
 
     async def clear(self) -> None:
         with self._explaining("cleared"):
@@ -186,6 +193,10 @@ class DiskStore:
             raise StoreError(f"{prefix}: {error}") from None
         except (OSError, ValueError) as error:
             raise StoreError(f"{prefix}: {error}. Choose a folder that you can write to") from None
+
+
+def _owner(namespace: bytes) -> int:
+    return int.from_bytes(namespace[:8], "little")
 
 
 def _checked_size(size: int) -> int:

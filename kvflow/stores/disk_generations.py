@@ -15,17 +15,20 @@ _ENTRY = struct.Struct("<16sQI4x")  # namespace, generation, checksum
 _FIRST, _END = 32, 4096
 
 
-def restore(folder: Path, namespace: bytes) -> int:
-    """The namespace's generation. It is written again if one of the files has lost it."""
-    copies = [dict(_table(folder / name)).get(namespace[:16], 0) for name in native.FILE_NAMES]
-    if min(copies) < max(copies):
-        record(folder, namespace, max(copies))
-    return max(copies)
+def restore(folder: Path) -> dict[bytes, int]:
+    """Generations, by a namespace's first 16 bytes. What one file has lost is written again."""
+    copies = [dict(_table(folder / name)) for name in native.FILE_NAMES]
+    generations = {}
+    for owner in set().union(*copies) - {b""}:
+        recorded = [copy.get(owner, 0) for copy in copies]
+        generations[owner] = max(recorded)
+        if min(recorded) < max(recorded):
+            record(folder, owner, max(recorded))
+    return generations
 
 
-def record(folder: Path, namespace: bytes, generation: int) -> None:
+def record(folder: Path, owner: bytes, generation: int) -> None:
     """One file after the other, so that a torn write spoils at most one."""
-    owner = namespace[:16]
     entry = _ENTRY.pack(owner, generation, _checksum(owner, generation))
     for name in native.FILE_NAMES:
         table = _table(folder / name)

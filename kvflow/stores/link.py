@@ -155,6 +155,13 @@ class Link:
 
         return bool(await self._ask(ask, self._lookups))
 
+    def switch(self, namespace: bytes) -> None:
+        self._refuse_next_round()  # Its generation is the old namespace's.
+        try:
+            self.store.switch(namespace)
+        except Exception:
+            self._errors += 1
+
     def touch(self, keys: Keys, ranks: Numbers) -> None:
         try:
             self.store.touch(keys, ranks)

@@ -112,6 +112,9 @@ class Store(Protocol):
     async def open(self, namespace: bytes) -> None:
         """`namespace` is the 32-byte identity of the model and layout, which `clear` empties."""
 
+    def switch(self, namespace: bytes) -> None:
+        """Go on as if opened with this namespace. Pinned pages stay in a store that `pins`."""
+
     async def contains(self, keys: Keys) -> Mask: ...
 
     async def read(self, pages: Pages) -> Mask:
@@ -148,7 +151,7 @@ class Store(Protocol):
 
 
 class _Adapted:
-    """Any store, with what it lacks of `traits`, `claim` and `agree` filled in."""
+    """Any store, with what it lacks of `traits`, `switch`, `claim` and `agree` filled in."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -162,6 +165,10 @@ class _Adapted:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+    def switch(self, namespace: bytes) -> None:
+        if hasattr(self._store, "switch"):
+            self._store.switch(namespace)
 
     async def claim(self, key: Keys) -> bool:
         if hasattr(self._store, "claim"):

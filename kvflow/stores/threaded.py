@@ -49,10 +49,10 @@ class ThreadedStore:
         self._per_thread = threading.local()
         self._writes: set[asyncio.Future[Mask]] = set()
         self._clears = self._errors = 0
-        self._generation: int | None = None
+        self._generations: dict[str, int] = {}
 
     async def open(self, namespace: bytes) -> None:
-        self._namespace = namespace[:16].hex()
+        self.switch(namespace)
         self._opening = Opening(self._open, lambda _: self._close())
         try:
             await self._opening.result()
@@ -61,6 +61,9 @@ class ThreadedStore:
         except Exception as error:
             cause = type(error).__name__
             raise StoreError(f"the store {self.name!r} cannot be opened: {cause}") from error
+
+    def switch(self, namespace: bytes) -> None:
+        self._namespace = namespace[:16].hex()
 
     async def contains(self, keys: Keys) -> Mask:
         return await self._askers.run(self._contains, keys)
@@ -86,9 +89,12 @@ class ThreadedStore:
         return await self._askers.run(self._claim, key)
 
     async def agree(self, generation: int) -> int | None:
-        if self.traits.shared or self._generation is None or generation > self._generation:
-            self._generation = await self._askers.run(self._agree, generation)
-        return self._generation
+        namespace = self._namespace
+        if self.traits.shared or generation > self._generations.get(namespace, -1):
+            self._generations[namespace] = await self._askers.run(
+                self._agree, namespace, generation
+            )
+        return self._generations[namespace]
 
     async def clear(self) -> None:
         self._clears += 1
@@ -159,7 +165,7 @@ class ThreadedStore:
         with self._use.claiming:
             return bool(self.store.claim(self._batch(key)))
 
-    def _agree(self, generation: int) -> int:
-        is_new = generation > (self._generation or 0)
+    def _agree(self, namespace: str, generation: int) -> int:
+        is_new = generation > self._generations.get(namespace, 0)
         with self._use.recording if is_new else contextlib.nullcontext():
-            return int(self.store.agree(self._namespace, generation))
+            return int(self.store.agree(namespace, generation))

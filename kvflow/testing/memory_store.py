@@ -36,6 +36,9 @@ class MemoryStore:
     async def open(self, namespace: bytes) -> None:
         pass
 
+    def switch(self, namespace: bytes) -> None:
+        pass
+
     async def contains(self, keys: Keys) -> Mask:
         return np.array([key in self._entries for key in listed(keys)], np.bool_)
 

@@ -116,6 +116,9 @@ class ControlledStore:
     async def open(self, namespace: bytes) -> None:
         await self._store.open(namespace)
 
+    def switch(self, namespace: bytes) -> None:
+        self._store.switch(namespace)
+
     async def contains(self, keys: Keys) -> Mask:
         if "lookup" not in self._kinds:
             return await self._store.contains(keys) & self._present(keys)

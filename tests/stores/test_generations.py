@@ -3,7 +3,7 @@ import asyncio
 import numpy as np
 import pytest
 import servers
-from stored_pages import OTHER_NAMESPACE, keys_of, opened, put
+from stored_pages import NAMESPACE, OTHER_NAMESPACE, keys_of, opened, put
 from test_stores import MIB, load, running, save
 
 from kvflow.stores.disk import DiskStore
@@ -136,3 +136,17 @@ async def test_whatever_a_store_answers_is_a_miss(answer):
         await chain.discard(keys_of([1]))
         chain.touch(keys_of([1]), np.ones(1, np.uint64))
         assert chain.counters()["remote"].skipped_writes == 1
+
+
+async def test_a_switch_changes_the_pages_and_the_generation_but_for_pinned_pages(tmp_path):
+    async with running(DiskStore(tmp_path, MIB)) as (chain, _):
+        await save(chain, [1])
+        await save(chain, [2], pinned=True)
+        await chain.agree(5)
+        await chain.switch(OTHER_NAMESPACE)
+        await save(chain, [3])
+        assert (await load(chain, [1, 2, 3]), await chain.agree(0)) == ([0, 1, 1], (0, True))
+        await chain.clear()
+        await chain.discard(keys_of([2]))
+        await chain.switch(NAMESPACE)
+        assert (await load(chain, [1, 2, 3]), await chain.agree(0)) == ([1, 0, 0], (5, True))

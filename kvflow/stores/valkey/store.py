@@ -65,13 +65,16 @@ class RemoteStore:
             raise ConfigError(
                 "the remote tier needs the valkey client: pip install 'kvflow[valkey]'"
             ) from None
-        self._keyspace = Keyspace(namespace)
+        self.switch(namespace)
         try:
             await self._survey([self._node(self._url.address)], strict=True)
         except (Exception, asyncio.CancelledError):
             await self.aclose()
             raise
         self._heal_if_needed()
+
+    def switch(self, namespace: bytes) -> None:
+        self._keyspace = Keyspace(namespace)
 
     async def contains(self, keys: Keys) -> Mask:
         return await self._scatter(
