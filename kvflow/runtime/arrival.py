@@ -200,6 +200,6 @@ class Arrivals:
             ends = np.bincount(sources, minlength=1 + len(offload.traits))[1:].cumsum()
             hit += tuple(np.diff(ends * stored // len(sources), prepend=0).tolist())
             if not (loaded := bool(sources.all())):
-                self._books.salvage(sequence, sources != 0)
+                self._books.keep_loaded(sequence, sources != 0)
         request.reused = _credited(hit, request.reused) if request.reused else hit
         return loaded

@@ -103,8 +103,8 @@ class Copies:
     def finish(self, ticket: int, succeeded: bool = True) -> None:
         """End a transfer of any kind: let go of its pages, and wake those who wait for it."""
         self._books.finish(ticket, succeeded)
-        while self._ends:
-            self._ends.popitem()[1].notify()
+        if ticket in self._ends:
+            self._ends.pop(ticket).notify()
         if failure := self._shard.device.failure:  # A sticky error is no mere miss.
             self._gate.fail(failure)
 
