@@ -30,6 +30,7 @@ from kvflow.layout.scope import Media
 from kvflow.lifecycle import State
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent
+from kvflow.runner import Runner
 from kvflow.scheduler import Generation, Scheduler, SchedulerStats, Step
 from kvflow.stats import Stats
 from kvflow.stores.custom import Store, StoreBatch
@@ -62,6 +63,7 @@ __all__ = [
     "PendingTokens",
     "Recurrent",
     "RequestTooLargeError",
+    "Runner",
     "Scheduler",
     "SchedulerStats",
     "State",

@@ -79,7 +79,8 @@ class Collector(registry.Collector):
         labels: Mapping[str, object] | None = None,
         timeout: float = 1.0,
     ) -> None:
-        loop = _running_loop()
+        self._gate = manager._gate
+        loop = self._gate.loop if self._gate.on_its_thread else _running_loop()
         if loop is None:
             raise InvalidStateError("no event loop is running; make the Collector on the manager's")
         self._labels = {name: str(value) for name, value in (labels or {}).items()}
@@ -102,9 +103,9 @@ class Collector(registry.Collector):
 
     def _read(self) -> tuple[Stats, float]:
         """Only the loop's thread may look at the books."""
-        if _running_loop() is self._loop:
+        if _running_loop() is self._loop or self._gate.on_its_thread:
             self._refresh()
-        elif self._loop.is_running():
+        elif self._loop.is_running() or self._gate.refusal is None:  # A Runner's may rest.
             with contextlib.suppress(RuntimeError):  # The loop has closed since.
                 if self._fresh.is_set():  # Scrapes of a stuck loop do not pile up in its queue.
                     self._fresh.clear()

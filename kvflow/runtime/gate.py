@@ -25,17 +25,21 @@ class Gate:
         self.failed = False
         self.on_shut: list[Callable[[str, KVFlowError], None]] = []
         """Given the event that ends every request, and its error."""
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
         self._thread = 0
 
     def open(self) -> None:
-        self.refusal, self._loop, self._thread = None, asyncio.get_running_loop(), get_ident()
+        self.refusal, self.loop, self._thread = None, asyncio.get_running_loop(), get_ident()
+
+    @property
+    def on_its_thread(self) -> bool:
+        return get_ident() == self._thread
 
     def check_thread(self) -> None:
         """Comes first in every call that changes anything."""
-        if get_ident() == self._thread or self._loop is None:
+        if get_ident() == self._thread or self.loop is None:
             return
-        if asyncio._get_running_loop() is not self._loop:
+        if asyncio._get_running_loop() is not self.loop:
             raise InvalidStateError(
                 "this call came from another thread than that of the manager's event loop; make it "
                 "there, such as with portal.call or loop.call_soon_threadsafe"

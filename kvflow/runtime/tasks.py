@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import types
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from kvflow.errors import ManagerClosedError
 
+Result = TypeVar("Result")
 Work = Coroutine[Any, Any, None]
 
 
@@ -45,6 +47,22 @@ def _rest_of(work: Work) -> Generator[Any, Any, None]:
     yield from work.__await__()
 
 
+@types.coroutine
+def resumed(steps: Generator[Any, Any, Result], awaited: Any) -> Generator[Any, Any, Result]:
+    """The rest of a coroutine that was begun by hand, and has yielded `awaited`."""
+    while True:
+        try:
+            sent = yield awaited
+        except BaseException as error:
+            resume = partial(steps.throw, error)
+        else:
+            resume = partial(steps.send, sent)
+        try:
+            awaited = resume()
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
 class Tasks:
     """Work is cancelled only when the manager closes, so it needs no `finally` for its own sake.
 
@@ -68,6 +86,12 @@ class Tasks:
 
         Returns whether it has ended. Most transitions wait for nothing, and so cost no task.
         """
+        if asyncio._get_running_loop() is None and not self.stopped:  # Between a Runner's calls.
+            asyncio._set_running_loop(self._loop)
+            try:
+                return self.run(work)
+            finally:
+                asyncio._set_running_loop(None)
         try:
             work.send(None)
         except StopIteration:

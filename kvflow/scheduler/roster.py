@@ -79,6 +79,8 @@ class Roster:
         self.decoding: list[Job] = []
         self._seats: dict[Job, int] = {}  # Where each is in `decoding`.
         self.victim: Job | None = None
+        self.paused = False
+        self._set_aside: dict[Job, None] = {}  # Suspended by a pause.
         self.retiring: dict[Job, None] = {}  # Finished, but a step or a fill still has their pages.
         self.fills: set[asyncio.Task[None]] = set()
         self._in_flight: list[list[Job]] = []  # The rows of each step that is not yet reported.
@@ -123,9 +125,10 @@ class Roster:
     def admit(self) -> None:
         """Start the first in line, for as long as the next step has a row and a token for it."""
         self.stale = False
-        for arriving in list(self.loading):
-            if arriving in self.loading:  # An on_status may have ended it.
-                self._land(arriving)
+        for job in list(self._set_aside):
+            if job in self._set_aside and job.cache.state not in (State.PREFILL, State.DECODE):
+                self._bring_back(job)
+        self._land_all()
         if self.cramped:
             return
         self._look_ahead()
@@ -146,6 +149,11 @@ class Roster:
                     spare -= self.chunk(job)
                 elif job.status == "decode":
                     spare -= 1
+
+    def _land_all(self) -> None:
+        for job in list(self.loading):
+            if job in self.loading:  # An on_status may have ended it.
+                self._land(job)
 
     def _look_ahead(self) -> None:
         if self._slow_look_ups:
@@ -269,6 +277,8 @@ class Roster:
             del self.prefilling[job]
         elif job in self.loading:
             del self.loading[job]
+        elif job in self._set_aside:
+            del self._set_aside[job]
         else:
             self.line.discard(job)
 
@@ -309,17 +319,49 @@ class Roster:
         job = self.victim
         if job is None:
             return
+        if self._bring_back(job):
+            self.counters.suspensions += 1
+
+    def _bring_back(self, job: Job) -> bool:
+        """For one that was suspended. Returns whether it has left the device, and so must queue."""
         if has_ended(job.cache):
             self.drop(job)
-            return
-        self.victim = None
-        if job.cache.tier == "device":
-            job.cache.try_resume()
-            job.status = "loading"
-            self.loading[job] = None
-        else:
-            self.counters.suspensions += 1
+            return False
+        self._take_out(job)
+        if job.cache.tier != "device":
             self.enqueue(job, "suspended")
+            return True
+        job.cache.try_resume()
+        job.status = "loading"
+        self.loading[job] = None
+        return False
+
+    async def set_aside(self, restart: bool) -> bool:
+        """Suspend or drop all that hold pages. False while some of those are still arriving."""
+        self._land_all()
+        if restart:
+            for job in self.unfinished:
+                if job.finish_reason is None and (job.cache.tier or job.has_run or job.fill):
+                    self.drop(job)
+            return not self.fills
+        if self.loading:
+            return False
+        suspending = []
+        for job in self.residents:
+            if job.finish_reason is None:
+                self._take_out(job)
+                self._set_aside[job] = None
+                suspending.append(job.cache)
+                self._set_status(job, "suspended")
+        # Shielded: a cancelled suspend would end its cache, and these are the clients'.
+        await asyncio.shield(
+            asyncio.gather(*(cache.suspend() for cache in suspending), return_exceptions=True)
+        )
+        return True
+
+    def resume(self) -> None:
+        self.paused = False
+        self.wake()
 
     def drop(self, job: Job) -> None:
         """Give its pages up, and put it in line to compute what the prefix index loses of them."""
@@ -368,6 +410,8 @@ class Roster:
     def retire_oldest_step(self) -> None:
         del self._in_flight[0]
         self._busy = None
+        if self.paused:
+            self.changed.notify()
         if self.retiring:
             for job in list(self.retiring):
                 self._release(job)
@@ -388,6 +432,8 @@ class Roster:
     def why_waiting(self, job: Job) -> WaitReason | None:
         if job.status in ("prefill", "decode", "finished"):
             return None
+        if self.paused:
+            return WaitReason("paused")
         if job.status == "loading":
             return WaitReason("copies")
         if job.leader is not None:

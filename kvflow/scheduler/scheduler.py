@@ -97,6 +97,7 @@ class Scheduler:
         assert self._unwatch is not None
         self._unwatch()
         with anyio.move_on_after(self._manager.config.close_timeout):
+            await self._stepper.forget_next()
             if fills := list(self._roster.fills):
                 await asyncio.wait(fills)
             for job in jobs:
@@ -171,10 +172,28 @@ class Scheduler:
         roster.enqueue(job)
         return generation
 
-    async def next_step(self) -> Step | None:
-        """Wait until there is something to run. None once the scheduler is closed."""
+    async def next_step(self, *, wait: bool = True) -> Step | None:
+        """Wait until there is something to run. None once the scheduler is closed.
+
+        With `wait=False` it returns at once, and None if no step is ready. One that needs a copy
+        first goes on being prepared, for a later call.
+        """
         self._check_open()
-        return await self._stepper.next_step()
+        return await self._stepper.next_step() if wait else self._stepper.step_if_ready()
+
+    async def pause(self, *, restart: bool = False) -> None:
+        """Make no step until `resume`, and suspend the running requests, as `manager.sleep` needs.
+
+        It waits for steps to be reported. With `restart`, requests give up their KV instead, and
+        compute it again from their prompts and tokens so far: on new weights, if there are any.
+        """
+        self._check_open()
+        await self._stepper.pause(bool(restart))
+
+    def resume(self) -> None:
+        """End a pause."""
+        self._check_open()
+        self._roster.resume()
 
     def __aiter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,6 +18,7 @@ from kvflow.errors import (
     KVFlowError,
     OutOfPagesError,
 )
+from kvflow.runtime.tasks import resumed
 from kvflow.scheduler.delivery import Delivery
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Ints, Job
@@ -34,29 +36,88 @@ class Stepper:
         self._running: list[Plan] = []  # At most two, oldest first.
         self._committed: Plan | None = None
         self._preparing = False
+        self._next: asyncio.Task[Step | None] | None = None  # Begun by a call that did not wait.
+        self._engine: asyncio.Task[object] | None = None  # The task that took the last step.
         self._abandoned = False
         self.closed = False
         self.failure: KVFlowError | None = None
 
     # Preparing.
 
-    async def next_step(self) -> Step | None:
-        if not self.closed and (self._running or self._preparing):
+    def _check_reported(self) -> None:
+        if not self.closed and self._next is None and (self._running or self._preparing):
             raise InvalidStateError(
                 "the last step is not reported yet; call its report, fail or prepare_next"
             )
+        self._engine = asyncio.current_task()
+
+    async def next_step(self) -> Step | None:
+        self._check_reported()
         await asyncio.sleep(0)  # Clients get their turn even if the engine never waits.
         roster = self._roster
         while not self.closed:
-            if (step := await self._prepare(None)) is not None:
+            if self._next is not None:
+                await asyncio.wait([self._next])
+                step = self.step_if_ready()
+            else:
+                step = await self._prepare(None)
+            if step is not None:
                 return step
-            if roster.stale:
+            if roster.stale and not roster.paused:
                 await asyncio.sleep(0)
             elif not self.closed:
                 await roster.changed.wait()
         if self.failure is not None:
             raise self.failure
         return None
+
+    def step_if_ready(self) -> Step | None:
+        self._check_reported()
+        if self.closed:
+            if self.failure is not None:
+                raise self.failure
+            return None
+        if (begun := self._next) is not None:
+            if not begun.done():
+                return None
+            self._next = None
+            if (step := begun.result()) is not None:
+                return step
+        steps = self._prepare(None).__await__()
+        try:
+            awaited = steps.send(None)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+        async def finish() -> Step | None:
+            with contextlib.suppress(KVFlowError):  # It is kept in `failure`.
+                return await resumed(steps, awaited)
+            return None
+
+        self._next = asyncio.create_task(finish(), name="kvflow step")
+        return None
+
+    async def pause(self, restart: bool) -> None:
+        roster = self._roster
+        if self._running and self._next is None and self._engine is asyncio.current_task():
+            raise InvalidStateError("this task's step is not reported yet; report it, then pause")
+        roster.paused = True
+        await self.forget_next()
+        while roster.paused and not self.closed:
+            if not (self._running or self._preparing) and await roster.set_aside(restart):
+                return
+            await roster.changed.wait()
+        if not self.closed:
+            raise InvalidStateError("the scheduler was resumed before it had paused; pause again")
+
+    async def forget_next(self) -> None:
+        """A step that nobody has taken is never run. Its rows lose nothing."""
+        if (begun := self._next) is not None:
+            await asyncio.wait([begun])
+            if self._next is begun:
+                self._next = None
+                if begun.result() is not None and self._running:
+                    self._retire_oldest()
 
     async def prepare_after(self, plan: Plan) -> Step | None:
         if self.closed:
@@ -73,6 +134,8 @@ class Stepper:
         if self._preparing:
             raise InvalidStateError("a step is being prepared; use one engine loop")
         roster = self._roster
+        if roster.paused:
+            return None
         self._preparing = True
         try:
             try:
@@ -84,6 +147,8 @@ class Stepper:
             finally:
                 self._preparing = False
                 roster.settle_victim()
+                if roster.paused:
+                    roster.changed.notify()
         except KVFlowError as error:  # The manager has failed or closed.
             self.close(error, failed=True)
             raise
