@@ -21,6 +21,7 @@ from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import FinishReason, Job, Status
 from kvflow.scheduler.sharing import find_leader
 
+_RUNNING = (State.PREFILL, State.DECODE)
 _LOOK_AHEAD = 31  # Otherwise each admission would wait for a round trip of its own.
 _LEADERS_TRIED = 128  # The prompts admitted last that a new one is compared with.
 _MOST_LEADERS = 3  # A request steps aside for a prefix this often at most, so it cannot starve.
@@ -125,9 +126,9 @@ class Roster:
     def admit(self) -> None:
         """Start the first in line, for as long as the next step has a row and a token for it."""
         self.stale = False
-        for job in list(self._set_aside):
-            if job in self._set_aside and job.cache.state not in (State.PREFILL, State.DECODE):
-                self._bring_back(job)
+        for paused in list(self._set_aside):
+            if paused in self._set_aside and paused.cache.state not in _RUNNING:
+                self._bring_back(paused)
         self._land_all()
         if self.cramped:
             return
@@ -166,7 +167,8 @@ class Roster:
 
     def _follow(self, job: Job) -> bool:
         """Step out of the line until a prefix that is being computed has been published."""
-        if job.has_run or job.times_followed == _MOST_LEADERS:
+        short = len(job.context) <= self.limits.min_shared_tokens
+        if short or job.has_run or job.times_followed == _MOST_LEADERS:
             return False
         computing = _latest(self.prefilling) + [
             one for one in _latest(self.loading) if not one.has_run

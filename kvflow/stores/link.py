@@ -270,7 +270,10 @@ class Link:
 
     async def _ask(self, call: Callable[[], Awaitable[T]], backoff: Backoff) -> T | None:
         try:
-            answer = await self._questions.limit(self._timeout, call)
+            if asyncio.current_task() is None:  # Only an instant store is asked outside a task.
+                answer = await call()
+            else:
+                answer = await self._questions.limit(self._timeout, call)
         except (Exception, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
