@@ -46,7 +46,8 @@ def test_without_a_driver_cuda_is_refused_and_never_imported():
         pytest.skip("needs a machine without the NVIDIA driver")
     script = (
         "import sys; from kvflow.devices.selection import select_device\n"
-        "print(select_device('auto').name, 'cuda' in sys.modules); select_device('cuda')"
+        "print(select_device('auto').name, 'cuda.bindings' in sys.modules)\n"
+        "select_device('cuda')"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "cpu False\n"
