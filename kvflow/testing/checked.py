@@ -87,7 +87,8 @@ class CheckedManager(KVCacheManager):
         for store in super()._make_stores(config):
             if store.name not in self.stores:
                 self.stores[store.name] = self._wrap_store(store) if self._wrap_store else store
-        return [self.stores[name] for name in sorted(self.stores)]  # The disk is nearer.
+        nearest_first = sorted(self.stores, key=lambda name: (name != "disk", name != "remote"))
+        return [self.stores[name] for name in nearest_first]
 
     async def settle(self) -> None:
         """Wait, for two seconds at most, until drains, copies and writes to stores have ended."""

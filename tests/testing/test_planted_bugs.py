@@ -5,13 +5,19 @@ import contextlib
 
 import numpy as np
 import pytest
-from kvflow.runtime.services import Services
 
 import kvflow
 from kvflow._native import core
 from kvflow.devices.device import Route
-from kvflow.runtime.copies import Tiers
-from kvflow.runtime.offload import Archive
+from kvflow.placement import NEW
+from kvflow.runtime import origins
+from kvflow.runtime.copies import Copies
+from kvflow.runtime.generations import Generations
+from kvflow.runtime.handlers import Handlers
+from kvflow.runtime.lifetime import Lifetime
+from kvflow.runtime.offload import Offload
+from kvflow.runtime.origins import Origins
+from kvflow.runtime.progress import Progress
 from kvflow.runtime.request import Request
 from kvflow.stores.chain import StoreChain
 from kvflow.testing import (
@@ -58,10 +64,41 @@ def page_freed_under_a_copy(plant):
 
 
 def page_freed_under_a_forward_pass(plant):
-    @plant(Request, "_fence")
-    def _(fence, request):
-        fence(request)
-        request._fences = ()
+    @plant(core.Books, "await_fence")
+    def _(await_fence, books, sequence, ticket):
+        pass
+
+
+def page_freed_under_a_read(plant):
+    """A second look-up, which answers late, takes the request's load for ended."""
+    loads, asked = {}, set()
+
+    @plant(core.Books, "hold_pages")
+    def _(hold_pages, books, sequence, loading):
+        ticket = hold_pages(books, sequence, loading)
+        if loading:
+            loads[sequence] = ticket
+        return ticket
+
+    @plant(core.Books, "finish")
+    def _(finish, books, ticket, succeeded):
+        if books.running(ticket):
+            finish(books, ticket, succeeded)
+
+    @plant(kvflow.Cache, "look_up")
+    def _(look_up, cache):
+        request, offload = cache._request, cache._arrivals._offload
+
+        async def look_up_apart():
+            await offload.look_up(request.sequence, request.reuse_limit or 0)
+            if request.sequence in loads:
+                offload._books.finish(loads.pop(request.sequence), True)
+
+        if request.place is not NEW or not request.reuse_limit or request in asked:
+            return look_up(cache)
+        asked.add(request)
+        offload._tasks.run(look_up_apart())
+        return False
 
 
 def hit_that_one_group_lacks(plant):
@@ -70,34 +107,83 @@ def hit_that_one_group_lacks(plant):
         groups = len(sequence.held())
         set_stored(sequence, np.repeat(found.reshape(-1, groups).any(axis=1), groups))
 
-    @plant(Archive, "load_hit")
-    async def _(load_hit, archive, sequence):
-        sources = await load_hit(archive, sequence)
-        return np.maximum(sources, 2) if len(sequence.held()) > 1 else sources
+    @plant(Offload, "load_hit")
+    async def _(load_hit, offload, sequence):
+        sources = await load_hit(offload, sequence)
+        return np.maximum(sources, 1) if len(sequence.held()) > 1 else sources
 
 
 def window_off_by_one(plant):
     @plant(core, "Group")
-    def _(group, page_bytes, window, sinks, recurrent):
-        return group(page_bytes, window - (window > 1), sinks, recurrent)
+    def _(group, page_bytes, window, *others):
+        return group(page_bytes, window - (window > 1), *others)
 
 
 def salt_left_out_of_the_key(plant):
-    @plant(kvflow.manager, "scope_of")
+    @plant(origins, "scope_of")
     def _(scope_of, identity, salt, adapter):
         return scope_of(identity, None, adapter)
 
 
 def failed_copy_taken_for_good(plant):
-    @plant(Tiers, "_account")
-    def _(account, tiers, *arguments):
-        account(tiers, *arguments[:-1], tiers.device.failure)
+    @plant(Copies, "finish")
+    def _(finish, copies, ticket, succeeded=True):
+        finish(copies, ticket)
 
 
 def clear_that_skips_the_stores(plant):
-    @plant(StoreChain, "clear")
-    async def _(clear, stores):
+    @plant(Offload, "clear")
+    async def _(clear, offload):
         pass
+
+
+def hand_off_after_a_clear(plant):
+    @plant(Origins, "_forget_prefixes")
+    def _(forget_prefixes, origins):
+        origins._books.clear()  # No running request is marked as stale.
+
+
+def failed_clear_forgotten(plant):
+    """Memory is emptied, and the manager goes back to the store's generation."""
+
+    @plant(Offload, "clear")
+    async def _(clear, offload):
+        generations = offload._generations
+        try:
+            await clear(offload)
+        except kvflow.StoreError:
+            generations._adopt(0)
+            generations.recorded = True
+            raise
+
+
+def idle_worker_writes_back_at_closing(plant):
+    """It takes the store's generation for its own, and keeps the pages that it has."""
+
+    @plant(Lifetime, "_wind_down")
+    async def _(wind_down, lifetime):
+        lifetime._generations.on_change.clear()
+        await wind_down(lifetime)
+
+
+def clear_never_retried(plant):
+    @plant(Generations, "insist")
+    def _(insist, generations):
+        pass
+
+
+def unpublished_request_shared_after_a_hand_off(plant):
+    @plant(Origins, "begin_prefilled")
+    def _(begin_prefilled, *arguments):
+        request = begin_prefilled(*arguments)
+        request.unshared, request.sequence.publishing = False, True
+        return request
+
+
+def ticket_that_works_twice(plant):
+    @plant(StoreChain, "claim")
+    async def _(claim, *arguments):
+        return True
 
 
 def promise_one_page_short(plant):
@@ -107,28 +193,38 @@ def promise_one_page_short(plant):
 
 
 def lost_wake_up(plant):
-    @plant(Services, "advance")
-    def _(advance, services):
-        services.tiers.flush()
-        services.tiers.changed.notify()  # The admission queue is not told.
+    @plant(Progress, "advance")
+    def _(advance, progress):  # The admission queue is not told.
+        progress.followers[:] = [one for one in progress.followers if one.__name__ != "pump"]
+        advance(progress)
+
+
+BUGS = [
+    # With each, the first seed that finds it. If seeds change their course, the search goes on.
+    (skipped_release, LeakError, "", 3),
+    (page_freed_under_a_copy, WrongBytesError, "", 75),
+    (page_freed_under_a_forward_pass, WrongBytesError, "", 24),
+    (page_freed_under_a_read, WrongBytesError, "", 331),
+    (hit_that_one_group_lacks, WrongBytesError, "", 56),
+    (window_off_by_one, WrongBytesError, "", 1),
+    (salt_left_out_of_the_key, WrongBytesError, "", 1),
+    (failed_copy_taken_for_good, WrongBytesError, "", 87),
+    (clear_that_skips_the_stores, WrongBytesError, "before clear", 135),
+    (hand_off_after_a_clear, WrongBytesError, "before a clear", 380),
+    (failed_clear_forgotten, WrongBytesError, "before clear", 17),
+    (idle_worker_writes_back_at_closing, WrongBytesError, "before clear", 66),
+    (clear_never_retried, WrongBytesError, "before clear", 1164),
+    (unpublished_request_shared_after_a_hand_off, WrongBytesError, "unpublished", 211),
+    (ticket_that_works_twice, kvflow.AuditError, "ticket", 60),
+    (promise_one_page_short, kvflow.OutOfPagesError, "", 5),
+    (lost_wake_up, StallError, "", 2),
+]
 
 
 @pytest.mark.parametrize(
-    ("bug", "symptom"),
-    [
-        (skipped_release, LeakError),
-        (page_freed_under_a_copy, WrongBytesError),
-        (page_freed_under_a_forward_pass, WrongBytesError),
-        (hit_that_one_group_lacks, WrongBytesError),
-        (window_off_by_one, WrongBytesError),
-        (salt_left_out_of_the_key, WrongBytesError),
-        (failed_copy_taken_for_good, WrongBytesError),
-        (clear_that_skips_the_stores, WrongBytesError),
-        (promise_one_page_short, kvflow.OutOfPagesError),
-        (lost_wake_up, StallError),
-    ],
+    ("bug", "symptom", "words", "first"), BUGS, ids=[bug.__name__ for bug, *_ in BUGS]
 )
-def test_the_simulator_finds(bug, symptom, plant, monkeypatch):
+def test_the_simulator_finds(bug, symptom, words, first, plant, monkeypatch):
     def failure(seed):
         try:
             simulate(seed)
@@ -136,9 +232,12 @@ def test_the_simulator_finds(bug, symptom, plant, monkeypatch):
             return error
 
     bug(plant)
-    failures = filter(None, map(failure, range(3000)))
-    found = next(one for one in failures if isinstance(one.__cause__, symptom))
+    failures = filter(None, map(failure, [first, *range(4000)]))
+    found = next(
+        one for one in failures if isinstance(one.__cause__, symptom) and words in str(one)
+    )
     seed = found.simulation.seed
+    print(f"{bug.__name__} is found by seed {seed}")
     assert f"--seeds {seed} --trace" in str(found)
     assert str(failure(seed)) == str(found)
     monkeypatch.undo()
@@ -152,10 +251,10 @@ async def test_the_canceller_finds_a_cancellation_swallowed_by_suspend(plant, kv
 
     assert await cancel_at_each_await(handler, kvflow_config)
 
-    @plant(Request, "settle")
-    async def _(settle, request, event):
+    @plant(Handlers, "settle")
+    async def _(settle, *arguments):
         with contextlib.suppress(asyncio.CancelledError):
-            await settle(request, event)
+            await settle(*arguments)
 
     with pytest.raises(SwallowedCancellationError):
         await cancel_at_each_await(handler, kvflow_config)

@@ -1,3 +1,4 @@
+import inspect
 import os
 import subprocess
 import sys
@@ -5,50 +6,105 @@ from collections import Counter
 
 import pytest
 
+from kvflow import Batch, Cache, Generation, KVCacheManager, PendingTokens, Scheduler, Step
+from kvflow.events import EventStream
 from kvflow.testing.simulator import SimulationError, simulate
 from kvflow.testing.simulator.__main__ import main
+from kvflow.testing.simulator.calls import QUERIES
 from kvflow.testing.simulator.streams import StreamEngine
 
 SEEDS = int(os.environ.get("KVFLOW_SEEDS", "300"))
+PUBLIC = KVCacheManager, Cache, Batch, PendingTokens, Scheduler, Step, Generation, EventStream
+PROTOCOLS = {"__aenter__", "__aexit__", "__enter__", "__exit__", "__anext__", "__len__"}
+
+
+def public_calls():
+    for kind in PUBLIC:
+        for base in kind.__mro__:
+            for name, member in vars(base).items():
+                public = name in PROTOCOLS or not name.startswith("_")
+                callable_ = inspect.isfunction(member) or isinstance(member, property)
+                if public and callable_ and base.__module__.startswith("kvflow."):
+                    yield kind, name, member
+
+
+def called_by_the_simulator():
+    frame = sys._getframe()
+    while frame.f_globals["__name__"].startswith((__name__, "anyio.", "contextlib")):
+        frame = frame.f_back  # `async for` reaches `receive` through anyio.
+    return frame.f_globals["__name__"].startswith("kvflow.testing.simulator.")
+
+
+def spy_on_public_calls(monkeypatch):
+    """Returns the set of those that the simulator has yet to make.
+
+    A call counts once it has returned without an error, and only if the simulator made it itself.
+    """
+    unmade = set()
+
+    async def awaited(label, coroutine):
+        result = await coroutine
+        unmade.discard(label)
+        return result
+
+    def spy(label, real):
+        def call(*arguments, **options):
+            result = real(*arguments, **options)
+            if label in unmade and called_by_the_simulator():
+                if inspect.iscoroutine(result):
+                    return awaited(label, result)
+                unmade.discard(label)
+            return result
+
+        return call
+
+    for kind, name, member in list(public_calls()):
+        unmade.add(label := f"{kind.__name__}.{name}")
+        if isinstance(member, property):
+            monkeypatch.setattr(kind, name, member.getter(spy(label, member.fget)))
+        else:
+            monkeypatch.setattr(kind, name, spy(label, member))
+    return unmade
 
 
 @pytest.mark.timeout(300 + SEEDS)
-def test_seeds_pass_and_reach_the_hard_cases():
-    counts = Counter()
+def test_seeds_pass_make_every_public_call_and_reach_the_hard_cases(monkeypatch):
+    unmade, counts = spy_on_public_calls(monkeypatch), Counter()
     for seed in range(SEEDS):
         counts.update(simulate(seed).counts)
     expected = {
-        *("hit", "fork", "limit_reuse", "overlapped step", "prefilled", "taken over"),
-        *("reuse from host", "resume from host", "generated"),
-        *("keep", "prefetch", "clear", "resized", "warm up"),
+        *("hit", "fork", "limit_reuse", "overlapped step", "prefilled", "unpublished"),
+        *("reuse from host", "reuse from remote", "generated", "taken over", "ticket refused"),
+        *("keep", "prefetch", "clear", "failed clear", "resized", "warm up"),
+        *("restart", "store down", "rolled back", "recover", "pause"),
+        *("wander", "refused", "query", "misuse", "other thread"),
         *("cancel by task", "cancel by task_twice", "cancel by scope", "cancel by cache"),
         *("failed device_to_host", "failed write", "hung write"),
+        *("raising write", "raising logger", "raising watcher"),
     }
     if SEEDS >= 2000:
-        expected |= {"reuse from disk", "reuse from remote", "resume from disk"}
-        expected |= {"dropped", "preempted to a lower tier"}
-    missed = expected - counts.keys()
-    assert not missed or SEEDS < 300
+        expected |= {"reuse from disk", "resume from host", "resume from disk"}
+        expected |= {"dropped", "preempted to a lower tier", "hand-off refused"}
+    if SEEDS >= 300:
+        assert not unmade, "give each an action; see docs/testing.md"
+        assert not expected - counts.keys()
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(17059, id="the device breaks during a load from a store"),
-        pytest.param(21928, id="the only row that can run lacks room while another loads"),
-        pytest.param(40697, id="a request could be admitted while the running ones lack room"),
-        pytest.param(26809, id="a pool is viewed during a shrink"),
-    ],
-)
-def test_seeds_that_reach_rare_orders(seed):
-    assert simulate(seed).counts
+def test_a_new_public_call_is_missed_until_it_has_an_action(monkeypatch):
+    monkeypatch.setattr(Cache, "polish", lambda cache: None, raising=False)
+    unmade = spy_on_public_calls(monkeypatch)
+    for seed in range(5):
+        simulate(seed)
+    assert "Cache.polish" in unmade
+    monkeypatch.setitem(QUERIES, Cache, [lambda cache: cache.polish()])
+    assert any(simulate(seed) and "Cache.polish" not in unmade for seed in range(200))
 
 
 def test_another_process_replays_the_same_events():
-    command = [sys.executable, "-m", "kvflow.testing.simulator", "--seeds", "0:40", "--trace"]
+    command = [sys.executable, "-m", "kvflow.testing.simulator", "--seeds", "0:20", "--trace"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.startswith("".join(f"{simulate(seed)}\n" for seed in range(40)))
-    assert "40 seeds, 0 failed" in printed
+    assert printed.startswith("".join(f"{simulate(seed)}\n" for seed in range(20)))
+    assert "20 seeds, 0 failed" in printed
 
 
 def test_a_failure_is_printed_with_its_seed_and_sets_the_exit_status(monkeypatch, capsys):

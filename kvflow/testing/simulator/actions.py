@@ -1,4 +1,4 @@
-"""What happens to a manager besides requests."""
+"""What happens to a manager besides requests. To add one, write a function under `@action`."""
 
 from __future__ import annotations
 
@@ -6,88 +6,191 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from kvflow.errors import ConfigError, OutOfPagesError
-from kvflow.testing.simulator.world import TICK, World
+import anyio
+
+from kvflow.errors import AuditError, ConfigError, OutOfPagesError, StoreError
+from kvflow.events import Cleared, Event, Gap, Removed, Stored
+from kvflow.testing.simulator.calls import meddle
+from kvflow.testing.simulator.faults import note_fault
+from kvflow.testing.simulator.worker import Worker
+from kvflow.testing.simulator.world import TICK
+
+Action = Callable[[Worker], Awaitable[None]]
+_ACTIONS: list[Action] = []
 
 
-async def _keep(world: World) -> None:
-    job, seconds = world.job(), world.random.choice((None, 5 * TICK))
-    world.manager.keep(
-        job.prompt, priority=world.random.randint(0, 2), seconds=seconds, **job.scope
-    )
+def action(weight: int) -> Callable[[Action], Action]:
+    def register(function: Action) -> Action:
+        _ACTIONS.extend([function] * weight)
+        return function
+
+    return register
 
 
-async def _prefetch(world: World) -> None:
-    job = world.job()
-    await world.manager.prefetch(job.prompt, **job.scope)
+def start_action(worker: Worker, chosen: Action | None = None, within: int = 25) -> None:
+    """One action within this many ticks, in a task that may be cancelled."""
+    world = worker.world
+    drawn = chosen or world.random.choice(_ACTIONS)
+
+    async def main() -> None:
+        await asyncio.sleep(TICK * world.random.randint(0, within))
+        world.note(drawn.__name__.replace("_", " "), worker.name)
+        if drawn not in (restart, roll_out) and world.chance(0.15):
+            world.later(3, task.cancel)
+        await drawn(worker)
+
+    task = worker.spawn(main())
 
 
-async def _probe(world: World) -> None:
-    job = world.job()
-    await world.manager.probe(job.prompt, **job.scope)
+@action(2)
+async def keep(worker: Worker) -> None:
+    random, job = worker.world.random, worker.world.job(worker.manager)
+    seconds = random.choice((None, 5 * TICK))
+    worker.manager.keep(job.prompt, priority=random.randint(0, 2), seconds=seconds, **job.scope)
 
 
-async def clear(world: World) -> None:
-    world.weights += not world.scheduled  # A scheduler does not say when it matched a request.
-    await world.manager.clear()
+@action(2)
+async def prefetch(worker: Worker) -> None:
+    job = worker.world.job(worker.manager)
+    await worker.manager.prefetch(job.prompt, **job.scope)
 
 
-async def _resize(world: World) -> None:
-    tier = world.random.choice(("device", "host"))
+@action(1)
+async def probe(worker: Worker) -> None:
+    job = worker.world.job(worker.manager)
+    await worker.manager.probe(job.prompt, **job.scope)
+
+
+@action(3)
+async def clear(worker: Worker) -> None:
+    world, clears = worker.world, worker.world.clears
+    worker.floor = clears.epoch = epoch = clears.epoch + 1
+    try:
+        await worker.manager.clear()
+    except StoreError:
+        if not world.faulted and worker.serving:
+            raise
+        world.note("failed clear")
+    else:
+        clears.floor = max(clears.floor, epoch)
+
+
+@action(2)
+async def resize(worker: Worker) -> None:
+    world = worker.world
+    tier = world.random.choice(("device", "host", *(["disk"] if worker.disk else [])))
     size = int(world.config.device_size * world.random.choice((0, 0.5, 0.7, 0.9, 1, 2)))
     world.note("to size", (tier, size))
+    worker.resized = True
     with contextlib.suppress(ConfigError, OutOfPagesError):
-        await world.manager.resize(tier, size, timeout=world.random.choice((3 * TICK, 30)))
+        await worker.manager.resize(tier, size, timeout=world.random.choice((3 * TICK, 30)))
         world.note("resized")
 
 
-async def _warm_up(world: World) -> None:
-    random = world.random
-    tokens = random.randint(1, min(world.length, world.manager.max_sequence_length))
+@action(1)
+async def warm_up(worker: Worker) -> None:
+    world, manager, random = worker.world, worker.manager, worker.world.random
+    tokens = random.randint(1, min(world.length, manager.max_sequence_length))
     state = random.choice(("prefill", "decode"))
     with contextlib.suppress(OutOfPagesError):
         async with contextlib.AsyncExitStack() as stack:
-            for cache in await world.manager.add_dummy_requests(
+            for cache in await manager.add_dummy_requests(
                 random.randint(1, 2), tokens, state=state
             ):
                 stack.push_async_exit(cache)
             await asyncio.sleep(world.delay())
 
 
-async def damage(world: World) -> None:
-    for store in world.stores if world.fault_rate else ():
+@action(2)
+async def meddle_with_anything(worker: Worker) -> None:
+    for _ in range(3):
+        meddle(worker, worker.world.random.choice((worker.manager, *worker.caches[-2:])))
+        await asyncio.sleep(worker.world.delay())
+
+
+def _apply(blocks: set[tuple[str, str, int]], event: Event) -> None:
+    if isinstance(event, Cleared):
+        blocks.clear()
+    elif isinstance(event, Stored | Removed):
+        named = {(event.tier, event.group, block) for block in event.hashes}
+        (blocks.update if isinstance(event, Stored) else blocks.difference_update)(named)
+
+
+@action(2)
+async def follow_events(worker: Worker) -> None:
+    """A router's view, kept by events alone, equals the next snapshot."""
+    world = worker.world
+    with worker.manager.events(max_blocks=world.random.choice((3, 1000, 1000))) as stream:
+        events: list[Event] = [*stream.snapshot()]
+        with anyio.move_on_after(TICK * world.random.randint(1, 30)):
+            async for event in stream:
+                events.append(event)
+        with contextlib.suppress(anyio.WouldBlock, anyio.EndOfStream):
+            while True:
+                events.append(stream.receive_nowait())
+        followed: set[tuple[str, str, int]] = set()
+        held = followed.copy()
+        for event in events:
+            _apply(followed, event)
+        for event in stream.snapshot():
+            _apply(held, event)
+        if followed != held and Gap() not in events and worker.serving:
+            raise AuditError(f"events and a snapshot differ in {len(followed ^ held)} blocks")
+        if world.chance(0.5):
+            await stream.aclose()
+
+
+@action(2)
+async def damage(worker: Worker) -> None:
+    world = worker.world
+    for store in worker.stores if world.fault_rate else ():
+        note_fault(world, "lost pages")
         chosen = [key for key in store.keys if world.chance(0.3)]
         (store.vanish if world.chance(0.5) else store.corrupt)(chosen)
 
 
-async def _break_down(world: World) -> None:
-    if world.chance(0.3):
-        world.device.break_down()
+@action(1)
+async def outage(worker: Worker) -> None:
+    """The shared store is gone for a while, and often the weights change meanwhile."""
+    world, store = worker.world, worker.world.remote
+    if store is None or store.down:
+        return
+    note_fault(world, "store down", store)
+    store.down = True
+    try:
+        if world.chance(0.7):
+            start_action(worker, clear, within=0)
+        await asyncio.sleep(world.random.choice((2 * TICK, 15 * TICK, 5)))
+    finally:
+        store.down = False
 
 
-async def _close(world: World) -> None:
-    if world.chance(0.3):
-        world.closing = True
-        await world.manager.__aexit__()
+@action(1)
+async def break_down(worker: Worker) -> None:
+    if worker.world.chance(0.3):
+        worker.world.faulted = True  # What it was handing off is lost with it.
+        worker.device.break_down()
 
 
-_ACTIONS = (
-    *(_keep, _prefetch, _resize, damage) * 2,
-    *(_probe, clear, _warm_up, _break_down, _close),
-)
+@action(1)
+async def close(worker: Worker) -> None:
+    if worker.world.chance(0.3):
+        await worker.close()
 
 
-def start_action(
-    world: World, chosen: Callable[[World], Awaitable[None]] | None = None, within: int = 25
-) -> None:
-    """One action within this many ticks, in a task that may be cancelled."""
-    action = chosen or world.random.choice(_ACTIONS)
+@action(1)
+async def restart(worker: Worker) -> None:
+    if worker.restarting:
+        return
+    worker.restarting = True
+    await worker.close()
+    successor = Worker(worker.world, worker.fleet, worker.disk)
+    await successor.open()
+    worker.fleet[worker.fleet.index(worker)] = successor
 
-    async def main() -> None:
-        await asyncio.sleep(TICK * world.random.randint(0, within))
-        world.note(action.__name__.strip("_").replace("_", " "))
-        if world.chance(0.2):
-            world.later(3, task.cancel)
-        await action(world)
 
-    task = world.spawn(main())
+async def roll_out(worker: Worker) -> None:
+    """One manager takes new weights, and then the others are replaced."""
+    await clear(worker)
+    for other in [one for one in worker.fleet if one is not worker]:
+        await restart(other)

@@ -1,10 +1,11 @@
-"""Tasks that use the manager directly, in every way that its API allows."""
+"""Tasks that use the manager directly, as a well-written engine would."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import anyio
@@ -16,11 +17,16 @@ from kvflow.errors import (
     AuditError,
     InvalidStateError,
     OutOfPagesError,
+    PageLostError,
     RequestTooLargeError,
     StoreError,
 )
-from kvflow.testing.simulator.streams import Bytes, Row, Stream
-from kvflow.testing.simulator.world import TICK, Job, World
+from kvflow.testing.engine import WrongBytesError
+from kvflow.testing.simulator.calls import meddle
+from kvflow.testing.simulator.provenance import Provenance
+from kvflow.testing.simulator.streams import Row, Stream
+from kvflow.testing.simulator.worker import Worker
+from kvflow.testing.simulator.world import TICK, Job
 
 _MAX_STEPS = 7  # After these, each step is as large as it may be.
 
@@ -30,48 +36,65 @@ class _GaveUp(Exception):
 
 
 @attrs.define(eq=False)
-class _Served:
+class Served:
     job: Job
     cache: Cache
-    weights: int
-    """Those that its KV so far was computed with."""
-    content: Bytes | None = None
+    provenance: Provenance
+
+
+@attrs.define(eq=False)
+class _Ticket:
+    text: str
+    job: Job
+    provenance: Provenance
+    claims: int
+    taken: bool = False
 
 
 class Client:
     """One stream, and one request or a batch of a few."""
 
-    def __init__(self, world: World, stream: Stream | None = None) -> None:
-        self._world, self._manager, self._random = world, world.manager, world.random
-        self._stream = stream or world.random.choice(world.streams)
+    def __init__(self, worker: Worker, stream: Stream | None = None) -> None:
+        self._worker, self._world, self._manager = worker, worker.world, worker.manager
+        self._random = worker.world.random
+        self._stream = stream or self._random.choice(worker.streams)
         self._decode_limit: int | None = None
-        self._rows: list[_Served] = []
-        self._interrupted = False
+        self._rows: list[Served] = []
+        self._interrupted = self._impatient = False
         self._unsupplied: list[tuple[PendingTokens, list[int]]] = []
 
     def start(self, work: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
         """Run in a task, which may be cancelled in any way at any time."""
         world = self._world
         way = self._random.choice(("never",) * 8 + ("task", "task_twice", "scope", "cache"))
-        scope = anyio.CancelScope()
+        scope: anyio.CancelScope
+        mid_read = self._impatient = bool(self._worker.stores) and world.chance(0.3)
+        if mid_read and way == "never":
+            way = "task"
 
         async def main() -> None:
+            nonlocal scope
+            scope = anyio.CancelScope()
             await asyncio.sleep(0 if work else TICK * self._random.randint(0, 12))
-            timer = None if way == "never" else world.later(10, cancel)
+            if mid_read:
+                world.at_next["read"].append(partial(world.later, 3, cancel))
+            elif way != "never":
+                world.later(10, cancel)
             try:
                 with scope if way == "scope" else contextlib.nullcontext():
-                    await (work or self._serve)()
+                    await (work or self.serve)()
             except _GaveUp:
                 pass
             except InvalidStateError:
                 if not self._interrupted:
                     raise
-            finally:
-                if timer:
-                    timer.cancel()
 
         def cancel() -> None:
+            if task.done():
+                return
             world.note(f"cancel by {way}")
+            if mid_read:
+                self._start_successor()
             if way == "scope":
                 scope.cancel()
             elif way != "cache":
@@ -82,47 +105,90 @@ class Client:
                 self._interrupted = True
                 self._random.choice(self._rows).cache.cancel()
 
-        task = world.spawn(main())
+        task = self._worker.spawn(main())
 
-    async def _serve(self) -> None:
-        world, job = self._world, self._world.job()
+    def _start_successor(self) -> None:
+        """It comes at once, and may be given the pages that a read or a pass was meant for."""
+        successor = Client(self._worker)
+        successor.start(successor.serve)
+
+    async def serve(self) -> None:
+        await self._serve(self._world.job(self._manager))
+
+    async def _snoop(self, job: Job) -> None:
+        """Ask for just what another request has kept to itself."""
+        await asyncio.sleep(TICK * self._random.choice((0, 1, 10)))
+        if len(job.tokens) <= self._manager.max_sequence_length:
+            await self._serve(attrs.evolve(job, prompt_length=len(job.tokens)))
+
+    async def _serve(self, job: Job) -> None:
+        world = self._world
         if world.chance(0.3):
             self._decode_limit = self._random.randint(1, 3) + world.config.draft_tokens
-        if world.chance(0.1):
-            await self._serve_prefilled(job, True, world.weights)
-            return
         limit = self._random.randrange(job.prompt_length) if world.chance(0.1) else None
-        weights = world.weights
+        if world.chance(0.1):
+            async with (row := self._create(job, prefilled=True)).cache as cache:
+                await cache.resume()
+                world.note("prefilled", cache.request_id)
+                self._worker.engine.fill(cache, row.provenance.content())
+                await self._run(batched=False)
+            return
         async with contextlib.AsyncExitStack() as stack:
-            row = self._create(stack, job, max_reused_tokens=limit)
-            await row.cache.resume()
+            row = await self._acquire(stack, job, max_reused_tokens=limit)
             self._admitted(row, limit)
             if row.cache.reused_tokens and world.chance(0.15):
                 limit = self._random.randrange(row.cache.reused_tokens)
                 world.note("limit_reuse", (row.cache.request_id, limit))
+                self._worker.stats()
                 await row.cache.limit_reuse(limit)
+                self._worker.stats()
                 self._admitted(row, limit)
             batched = world.chance(0.3)
             for _ in range(self._random.randint(0, 2) if batched else 0):
                 await self._join(stack)
-            if world.weights == weights:  # Or it cannot tell which weights its hit came from.
-                await self._run(batched)
+            await self._run(batched)
 
-    def _create(self, stack: contextlib.AsyncExitStack, job: Job, **options: Any) -> _Served:
-        cache = self._manager.create(
-            job.prompt,
-            max_new_tokens=job.new_tokens,
-            max_decode_tokens=self._decode_limit,
-            stream=self._stream,
-            **job.scope,
-            **options,
-        )
-        stack.push_async_exit(cache)
-        self._world.note("create", (cache.request_id, job))
-        self._rows.append(_Served(job, cache, self._world.weights))
+    def _options(self, job: Job) -> dict[str, Any]:
+        self._world.note("create", (name := self._worker.request_id(), job))
+        return job.scope | {
+            "max_new_tokens": job.new_tokens,
+            "max_decode_tokens": self._decode_limit,
+            "stream": self._stream,
+            "request_id": name,
+        }
+
+    def _adopt(self, job: Job, cache: Cache, provenance: Provenance) -> Served:
+        self._worker.caches.append(cache)
+        self._rows.append(Served(job, cache, provenance))
         return self._rows[-1]
 
-    def _admitted(self, row: _Served, limit: int | None = None) -> None:
+    def _create(self, job: Job, **options: Any) -> Served:
+        cache = self._manager.create(job.prompt, **self._options(job), **options)
+        return self._adopt(job, cache, self._worker.provenance(job))
+
+    async def _acquire(self, stack: contextlib.AsyncExitStack, job: Job, **options: Any) -> Served:
+        early = ["look up first"] * (9 if self._impatient else 1)
+        way = self._random.choice(("request", "acquire", "resume", *early))
+        if way in ("request", "acquire"):
+            provenance = self._worker.provenance(job)
+            options |= self._options(job)
+            if way == "request":
+                held: Any = self._manager.request(job.prompt, **options)
+            else:
+                held = await self._manager.acquire(job.prompt, **options)
+            return self._adopt(job, await stack.enter_async_context(held), provenance)
+        row = self._create(job, **options)
+        stack.push_async_exit(row.cache)
+        if way == "look up first":
+            if self._world.remote and self._world.chance(0.8):
+                self._world.at_next["lookup"].append(partial(self._world.note, "late look-up"))
+            row.cache.look_up()
+            await asyncio.sleep(self._world.delay() / 4)
+        row.provenance.floor = self._worker.floor
+        await row.cache.resume()
+        return row
+
+    def _admitted(self, row: Served, limit: int | None = None) -> None:
         reused, name = row.cache.reused_tokens, row.cache.request_id
         self._world.note("hit" if reused else "miss", (name, reused))
         if reused > (row.job.prompt_length - 1 if limit is None else limit):
@@ -130,7 +196,8 @@ class Client:
 
     async def _join(self, stack: contextlib.AsyncExitStack) -> None:
         """It holds pages, so it must not wait in line for more."""
-        row = self._create(stack, self._world.job())
+        row = self._create(self._world.job(self._manager))
+        stack.push_async_exit(row.cache)
         if row.cache.try_resume():
             for _ in range(6):
                 if row.cache.state == "prefill":
@@ -140,28 +207,28 @@ class Client:
         self._rows.remove(row)
         row.cache.cancel()
 
-    async def _serve_prefilled(self, job: Job, prefilled: bool | str, weights: int) -> None:
-        world = self._world
-        if world.weights != weights:
+    async def _take_over(self, ticket: _Ticket) -> None:
+        world, sender = self._world, ticket.provenance
+        await asyncio.sleep(TICK * self._random.choice((0, 0, 0, 2, 10)))
+        try:
+            row = self._create(ticket.job, prefilled=ticket.text)
+        except RequestTooLargeError:  # This device has shrunk.
             return
-        async with contextlib.AsyncExitStack() as stack:
+        async with row.cache as cache:
             try:
-                row = self._create(stack, job, prefilled=prefilled)
-            except RequestTooLargeError:  # The device has shrunk since the hand-off.
+                await cache.resume()
+            except PageLostError:
+                if ticket.claims == 1 and not sender.overtaken:
+                    raise
+                world.note("ticket refused", cache.request_id)
                 return
-            await row.cache.resume()
-            world.note("prefilled" if prefilled is True else "taken over", row.cache.request_id)
-            if prefilled is True:
-                world.engine.fill(row.cache, self._content(row))
+            world.note("taken over", cache.request_id)
+            if ticket.taken:
+                raise AuditError(f"{cache.request_id} was let in on a ticket that had been used")
+            if sender.epoch is not None and sender.epoch < row.provenance.oldest:
+                raise WrongBytesError(f"{cache.request_id} took over KV from before a clear")
+            ticket.taken, row.provenance = True, sender.inherited(sender.plain)
             await self._run(batched=False)
-
-    def _content(self, row: _Served) -> Bytes:
-        world = self._world
-        if not row.cache.committed_tokens and row.weights != world.weights:
-            row.weights, row.content = world.weights, None
-        if row.content is None:
-            row.content = world.engine.content(row.job.tokens, row.weights, row.job.scope)
-        return row.content
 
     async def _run(self, batched: bool) -> None:
         batch = self._manager.batch(stream=self._stream) if batched else None
@@ -180,13 +247,18 @@ class Client:
             await self._between_steps(rows[0])
         if self._world.chance(0.5):
             self._supply()
+        for row in self._rows:
+            if row.provenance.secret and self._world.snoopers:
+                self._world.snoopers -= 1
+                snooper = Client(self._worker)
+                snooper.start(partial(snooper._snoop, row.job))
 
     @staticmethod
-    def _goes_on(row: _Served) -> bool:
+    def _goes_on(row: Served) -> bool:
         cache = row.cache
         return cache.state in ("prefill", "decode") and cache.committed_tokens < len(row.job.tokens)
 
-    def _plan(self, row: _Served, hurry: bool) -> tuple[int, int]:
+    def _plan(self, row: Served, hurry: bool) -> tuple[int, int]:
         """How many tokens to commit, and how many to reserve."""
         config, random, start = self._world.config, self._random, row.cache.committed_tokens
         most = max(config.max_chunk_tokens, 1 + config.draft_tokens)
@@ -203,7 +275,7 @@ class Client:
         count = min(left, most if hurry else random.choice((1, 1, random.randint(1, most))))
         return count, count + random.randint(0, min(config.draft_tokens, most - count))
 
-    async def _step(self, rows: list[_Served], batch: Batch | None, hurry: bool) -> None:
+    async def _step(self, rows: list[Served], batch: Batch | None, hurry: bool) -> None:
         world, cache = self._world, rows[0].cache
         counts, reserves = zip(*(self._plan(row, hurry) for row in rows), strict=True)
         world.note("step", [(row.cache.request_id, *n) for row, *n in zip(rows, counts, reserves)])  # noqa: B905
@@ -211,29 +283,35 @@ class Client:
         alone = len(self._rows) == 1
         if alone and world.chance(0.03):
             await self._suspend(cache)
-        passes, tokens = [], []
+        passes, tokens, publish = [], [], not world.chance(world.secrecy)
         for row, count, reserve in zip(rows, counts, reserves, strict=True):
             start = row.cache.committed_tokens
-            passes.append(Row(row.cache, self._content(row), start + count, start + reserve))
+            if not publish:
+                world.note("unpublished", row.cache.request_id)
+                row.provenance.stop_publishing()
+            passes.append(Row(row.cache, row.provenance, start + count, start + reserve))
             tokens += row.job.tokens[start : start + count]
-        world.engine.launch(self._stream, passes, batch if world.chance(0.5) else None)
+        self._worker.engine.launch(self._stream, passes, batch if world.chance(0.5) else None)
         if world.chance(0.5):
             self._stream.run_until(self._stream.launched)
+        meddle(self._worker, batch or cache, 0.05)
         if delay := world.delay():
             await asyncio.sleep(delay)
         if alone and world.chance(0.03):
             await self._suspend(cache)
-        if world.chance(0.01):
+        if world.chance(0.02):
+            world.at_next["fence"].append(partial(world.note, "slow pass"))
+            self._start_successor()
             raise _GaveUp
-        if batch is not None and world.chance(0.6):
+        if batch is not None and publish and world.chance(0.6):
             pending = await batch.advance(counts)
+            meddle(self._worker, pending, 0.1)
             if world.chance(0.7):
                 self._supply()
             self._unsupplied.append((pending, tokens))
             world.note("overlapped step")
             return
         self._supply()
-        publish = not world.chance(0.02)
         if batch is None:
             await cache.commit(tokens, publish=publish)
         else:
@@ -254,29 +332,28 @@ class Client:
         world.note(f"resume from {cache.tier}", cache.request_id)
         await cache.resume()
 
-    async def _between_steps(self, row: _Served) -> None:
+    async def _between_steps(self, row: Served) -> None:
         world = self._world
         if len(self._rows) == 1 and world.chance(0.15):
             await self._suspend(row.cache)
-        elif len(world.tasks) < 10 and world.chance(0.08):
+        elif len(world.tasks) < 10 and world.chance(0.2 if row.provenance.secret else 0.06):
             self._supply()
-            await self._fork(row)
-        elif "remote" in self._manager.stores and row.cache.state == "decode" and world.chance(0.3):
+            with contextlib.suppress(OutOfPagesError):
+                self._start_fork(row, await row.cache.fork(request_id=self._worker.request_id()))
+        elif world.remote and row.cache.state == "decode" and world.chance(0.3):
             self._supply()
-            await self._hand_off(row)
+            if await self._hand_off(row):
+                raise _GaveUp
 
-    async def _fork(self, parent: _Served) -> None:
+    def _start_fork(self, parent: Served, cache: Cache) -> None:
         world, job = self._world, parent.job
-        try:
-            cache = await parent.cache.fork()
-        except OutOfPagesError:
-            return
         world.note("fork", (parent.cache.request_id, cache.request_id))
         shared = max(cache.committed_tokens, job.prompt_length)
-        tokens = job.tokens[:shared] + world.tokens(len(job.tokens) - shared)
-        child = Client(world, self._stream)
+        job = attrs.evolve(job, tokens=job.tokens[:shared] + world.tokens(len(job.tokens) - shared))
+        child = Client(self._worker, self._stream)
         child._decode_limit = self._decode_limit
-        child._rows.append(_Served(attrs.evolve(job, tokens=tokens), cache, parent.weights))
+        plain = self._worker.engine.content(job.tokens, job.scope)
+        child._adopt(job, cache, parent.provenance.inherited(plain))
 
         async def work() -> None:
             async with cache:
@@ -284,16 +361,26 @@ class Client:
 
         child.start(work)
 
-    async def _hand_off(self, row: _Served) -> None:
-        world = self._world
+    async def _hand_off(self, row: Served) -> bool:
+        """To any manager, and at times to two at once. Returns whether a ticket was given."""
+        world, worker, provenance = self._world, self._worker, row.provenance
+        cleared = provenance.epoch is not None and provenance.epoch < worker.floor
+        committed = row.cache.committed_tokens
         try:
-            ticket = await row.cache.hand_off()
+            text = await row.cache.hand_off()
         except StoreError:
-            cleared = any(event == "clear" for _, event, _ in world.record)
-            if not (world.fault_rate or world.closing or world.device.failure or cleared):
+            if not world.faulted and worker.serving and not provenance.overtaken:
                 raise
-            return
-        job = attrs.evolve(row.job, prompt_length=row.cache.committed_tokens)
-        heir = Client(world)
-        heir.start(lambda: heir._serve_prefilled(job, ticket, row.weights))
-        raise _GaveUp
+            world.note("hand-off refused", row.cache.request_id)
+            return False
+        world.note("hand off", row.cache.request_id)
+        if cleared:
+            raise WrongBytesError(f"{row.cache.request_id} handed off KV from before a clear")
+        job = attrs.evolve(row.job, prompt_length=committed)
+        if all(item.start < committed for item in job.scope.get("media", ())) and committed:
+            claims = self._random.choice((1, 1, 1, 2))
+            ticket = _Ticket(text, job, provenance.inherited(provenance.plain), claims)
+            for _ in range(claims):
+                heir = Client(self._random.choice(worker.fleet))
+                heir.start(partial(heir._take_over, ticket))
+        return True

@@ -35,7 +35,7 @@ def _model(random: Random, name: str, block: int, layers: int) -> ModelSpec:
     return ModelSpec(name, chosen, max_length=random.choice((None, *[8 * block + 1] * 5)))
 
 
-def random_config(random: Random, device: object, stream: object) -> tuple[Config, int]:
+def random_config(random: Random) -> tuple[Config, int]:
     """A config, which a manager may refuse as too small, and the longest length to send."""
     block = random.choice((1, 2, 3, 4, 4, 8, 16))
     length = random.randint(block + 1, 7 * block + 2)
@@ -44,8 +44,6 @@ def random_config(random: Random, device: object, stream: object) -> tuple[Confi
     config = Config(
         _model(random, "target", block, random.choice((1, 1, 2, 2, 2, 3))),
         draft_model=_model(random, "draft", block, 1) if has_draft else None,
-        device=device,
-        stream=stream,
         tokens_per_block=block,
         max_chunk_tokens=random.randint(max(1, length // 3), length + block),
         draft_tokens=random.randint(0, block + 1) if speculative else 0,

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import Counter
 
 import attrs
 
-from kvflow.errors import AuditError, KVFlowError
-from kvflow.testing.checked import LeakError
-from kvflow.testing.device import ControlledDevice
-from kvflow.testing.simulator.actions import clear, damage, start_action
+from kvflow.errors import AuditError, ConfigError, KVFlowError
+from kvflow.testing.simulator import actions
 from kvflow.testing.simulator.clients import Client
+from kvflow.testing.simulator.faults import note_fault, raising_logger
 from kvflow.testing.simulator.scheduled import ScheduledLoad
-from kvflow.testing.simulator.streams import StreamEngine
+from kvflow.testing.simulator.wanderer import Wanderer
+from kvflow.testing.simulator.worker import Worker
 from kvflow.testing.simulator.world import TICK, World
 from kvflow.testing.store import ControlledStore
 from kvflow.testing.virtual_time import StallError, run_in_virtual_time
 
 _DEADLINE = 600.0  # Virtual seconds. The longest fault lasts six.
+_RECOVERY = 20.0  # Enough for every fault, back-off and retry to end.
+_INTERLUDES = (
+    *(actions.clear, actions.restart, actions.outage, actions.roll_out) * 2,
+    actions.damage,
+)
 
 
 @attrs.frozen
@@ -51,93 +57,132 @@ class SimulationError(KVFlowError, AssertionError):
         self.simulation = simulation
 
 
-def _stall(world: World) -> StallError:
-    caches = list(map(world.manager._cache_of, world.manager._placements))
-    lines = [f"  {cache!r} on {cache.tier}: {cache.why_waiting()}" for cache in caches]
-    return StallError("\n".join([f"work is left after {_DEADLINE:g} virtual seconds", *lines]))
+class _Run:
+    """Waves of requests on a fleet. Later waves come back for what the first has left."""
 
+    def __init__(self, world: World) -> None:
+        self._world, self._random = world, world.random
+        self._fleet: list[Worker] = []
+        self._turns_per_stats = self._random.choice((1, *[100] * 31))
 
-async def _wave(world: World, clients: int) -> None:
-    world.over.clear()
-    for _ in range(clients):
-        Client(world).start()
-    await world.over.wait()
+    def after_turn(self) -> None:
+        world = self._world
+        world.turns += 1
+        try:
+            for worker in self._fleet if world.failure is None else ():
+                worker.manager.audit()
+                if world.turns % self._turns_per_stats == 0:
+                    worker.stats()
+        except AuditError as error:
+            world.fail(error)
 
+    async def main(self) -> None:
+        world, loop = self._world, asyncio.get_running_loop()
+        loop.set_exception_handler(
+            lambda _, context: world.fail(
+                context.get("exception") or AuditError(context["message"])
+            )
+        )
+        deadline = loop.call_later(_DEADLINE, lambda: world.fail(self._stall()))
+        with raising_logger(world) if world.chance(0.1) else contextlib.nullcontext():
+            try:
+                for _ in range(self._random.choice((1, 2, 2, 3)) if world.remote else 1):
+                    await (worker := self._new_worker()).open()
+                    self._fleet.append(worker)
+                await self._load()
+                deadline.cancel()
+                for worker in self._fleet:
+                    await worker.check_idle()
+                    for name, tier in worker.stats().tiers.items():
+                        if tier.reused_tokens:
+                            world.note(f"reuse from {name}", tier.reused_tokens)
+            except Exception as error:
+                world.fail(error)
+            for worker in self._fleet:
+                await worker.close()
 
-async def _run_load(world: World) -> None:
-    """A second wave comes back for what the first has left in the lower tiers."""
-    random = world.random
-    comes_back = world.chance(0.7 if world.stores else 0.3 if world.config.host_size else 0)
-    if world.scheduled:
-        world.spawn(ScheduledLoad(world).run())
-    for _ in range(random.choice((0, 0, 0, 1, 2, 4))):
-        start_action(world)
-    if comes_back:
-        world.repeats = 0.3
-    clients = (0, 0, 1) if world.scheduled else (2, 3) if comes_back else (2, 3, 3, 4, 6)
-    await _wave(world, random.choice(clients))
-    if comes_back and world.failure is None and world.manager._gate.refusal is None:
+    def _new_worker(self) -> Worker:
+        world = self._world
+        while True:
+            try:
+                return Worker(world, self._fleet, ControlledStore() if world.disks else None)
+            except ConfigError:
+                world.draw_config()
+
+    def _stall(self) -> StallError:
+        caches = [one for worker in self._fleet for one in worker.caches if one.state != "released"]
+        lines = [f"  {cache!r} on {cache.tier}: {cache.why_waiting()}" for cache in caches]
+        return StallError("\n".join([f"work is left after {_DEADLINE:g} virtual seconds", *lines]))
+
+    def _worker(self) -> Worker:
+        return self._random.choice(self._fleet)
+
+    async def _load(self) -> None:
+        world, random = self._world, self._random
+        stores = world.disks or world.remote is not None
+        comes_back = world.chance(0.8 if stores else 0.3 if world.config.host_size else 0.1)
+        world.repeats = 0.4 if comes_back else 0.7
+        scheduled = world.chance(0.25 if world.config.admission == "guaranteed" else 0.5)
+        if scheduled:
+            ScheduledLoad(self._worker()).start()
+        for _ in range(random.choice((0, 0, 1, 1, 2, 4))):
+            actions.start_action(self._worker())
+        clients = (0, 0, 1) if scheduled else (2, 3) if comes_back else (2, 3, 3, 4, 6)
+        await self._wave(random.choice(clients))
         world.repeats = 1
-        if world.stores and world.chance(0.6):
+        for _ in range(random.choice((1, 1, 1, 1, 1, 2)) if comes_back else 0):
+            await self._interlude()
+            if world.chance(0.3):
+                actions.start_action(self._worker(), within=8)
+            await self._wave(random.randint(1, 3))
+
+    async def _wave(self, clients: int) -> None:
+        for _ in range(clients):
+            (Wanderer if self._world.chance(0.25) else Client)(self._worker()).start()
+        await self._world.until_over()
+        self._world.at_next.clear()
+
+    async def _interlude(self) -> None:
+        """With no request running: clears, restarts and outages, and a store's rollback."""
+        world, clears, remote = self._world, self._world.clears, self._world.remote
+        if world.chance(0.7):
             await asyncio.sleep(20 * TICK)
-            world.note("forget memory")  # As a restart would.
-            world.manager._room.books.clear()
-        if world.chance(0.4):
-            start_action(world, random.choice((clear, damage)), within=0)
-        await _wave(world, random.randint(1, 2))
+        snapshot = (remote.snapshot(), clears.floor) if remote and world.chance(0.15) else None
+        for _ in range(self._random.choice((1, 1, 2, 3))):
+            actions.start_action(self._worker(), self._random.choice(_INTERLUDES), within=0)
+            await world.until_over()
+        if snapshot is not None:
+            note_fault(world, "rolled back")
+            roll_back, clears.floor = snapshot
+            roll_back()
+        if world.chance(0.3 if clears.in_touch else 0.7):
+            await self._recover(ask=snapshot is not None or world.chance(0.3))
 
-
-async def _check_idle(world: World) -> None:
-    manager, services = world.manager, world.manager._gate
-    if services.refusal is not None:
-        if not world.excuses(services.refusal):
-            raise services.refusal
-        return
-    parts: list[ControlledDevice | ControlledStore] = [world.device, *world.stores]
-    for part in parts:
-        part.on_start = None
-        part.release()
-    await asyncio.sleep(TICK)
-    await manager.check_idle()
-    for name, tier in manager.stats().tiers.items():
-        if tier.reused_tokens:
-            world.note(f"reuse from {name}", tier.reused_tokens)
-    if (disk := manager.stores.get("disk")) and (left := getattr(disk, "pinned_keys", ())):
-        raise LeakError(f"{len(left)} pages of suspended requests are left on the disk")
-    if manager.available_tokens() != manager.max_sequence_length:
-        raise LeakError("the idle device has no room for the longest request")
-
-
-async def _main(world: World) -> None:
-    loop = asyncio.get_running_loop()
-    loop.set_exception_handler(
-        lambda _, context: world.fail(context.get("exception") or AuditError(context["message"]))
-    )
-    async with world.manager as manager:
-        world.engine = StreamEngine(manager, world.fail)
-        deadline = loop.call_later(_DEADLINE, lambda: world.fail(_stall(world)))
-        await _run_load(world)
-        deadline.cancel()
-        if world.failure is None:
-            await _check_idle(world)
-        world.closing = True
-    if world.failure is None and manager._placements:
-        raise LeakError("a request outlived its manager")
+    async def _recover(self, ask: bool) -> None:
+        """With no more faults, each clear reaches the store. If they `ask`, all managers learn."""
+        world, clears = self._world, self._world.clears
+        world.note("recover", ask)
+        rate, world.fault_rate = world.fault_rate, 0
+        await asyncio.sleep(_RECOVERY)
+        serving = [worker for worker in self._fleet if worker.serving]
+        for worker in serving * 2 if ask else ():
+            await worker.manager.probe([0] * (world.config.tokens_per_block + 1))
+            await asyncio.sleep(20 * TICK)
+        if ask or not any(event == "rolled back" for _, event, _ in world.record):
+            clears.floor = max([clears.floor, *(worker.floor for worker in serving)])
+        if ask:
+            clears.settled = clears.epoch
+            for worker in serving:
+                worker.floor = clears.floor
+        clears.in_touch, world.fault_rate = True, rate
 
 
 def simulate(seed: int) -> Simulation:
     """Run one seed. Raises SimulationError on a leak, a stall, a wrong byte or a failed audit."""
     world = World(seed)
-
-    def audit() -> None:
-        if world.failure is None:
-            try:
-                world.manager.audit()
-            except AuditError as error:
-                world.fail(error)
-
+    run = _Run(world)
     try:
-        run_in_virtual_time(_main(world), after_turn=audit)
+        run_in_virtual_time(run.main(), after_turn=run.after_turn)
     except Exception as error:
         world.failure = world.failure or error
     simulation = Simulation(seed, world.describe(), world.record)

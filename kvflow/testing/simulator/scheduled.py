@@ -9,47 +9,88 @@ import attrs
 
 from kvflow.cache import Cache
 from kvflow.errors import AuditError, EngineError, InvalidStateError, RequestTooLargeError
-from kvflow.scheduler import Scheduler, Step
+from kvflow.scheduler import Generation, Scheduler, Step
 from kvflow.testing.engine import WrongBytesError
-from kvflow.testing.simulator.streams import Bytes, Row
-from kvflow.testing.simulator.world import TICK, Job, World
+from kvflow.testing.simulator.actions import clear
+from kvflow.testing.simulator.calls import meddle
+from kvflow.testing.simulator.counters import check_none_fell
+from kvflow.testing.simulator.faults import Mischief, misbehave
+from kvflow.testing.simulator.provenance import Provenance
+from kvflow.testing.simulator.streams import Row
+from kvflow.testing.simulator.worker import Worker
+from kvflow.testing.simulator.world import TICK, Job
 
 
 @attrs.frozen(eq=False)
 class _Payload:
     job: Job
-    content: Bytes
+    submitted: Provenance
+    by_cache: dict[tuple[Cache, int], Provenance] = attrs.Factory(dict)
+
+    def provenance(self, cache: Cache, floor: int) -> Provenance:
+        """A request that is dropped goes on in a new cache, which may come after a clear."""
+        if (cache, floor) not in self.by_cache:
+            floor_now = max(floor, self.submitted.floor)
+            self.by_cache[cache, floor] = attrs.evolve(self.submitted, floor=floor_now)
+        return self.by_cache[cache, floor]
 
 
 class ScheduledLoad:
-    def __init__(self, world: World) -> None:
-        self._world, self._random, self._stream = world, world.random, world.streams[0]
+    def __init__(self, worker: Worker) -> None:
+        world = self._world = worker.world
+        self._worker, self._random, self._stream = worker, world.random, worker.streams[0]
         self._budget = self._random.randint(max(2, world.length // 2), 2 * world.length)
         self._scheduler = Scheduler(
-            world.manager,
+            worker.manager,
             max_batch_size=self._random.choice((1, 2, 3, 8, 8, 8)),
             max_batch_tokens=self._budget,
             ageing_steps=self._random.choice((1, 256)),
             min_shared_tokens=self._random.choice((1, world.config.tokens_per_block, 64)),
-            fixed_tables=world.chance(0.1) and world.manager.max_sequence_length < 1000,
+            fixed_tables=world.chance(0.1) and worker.manager.max_sequence_length < 1000,
+            on_status=misbehave if world.chance(0.1) else None,
         )
         self._clients = self._random.randint(2, 6)
         self._overlaps = world.chance(0.5)
         self._failed_a_step = self._stopped = False
+        self._stats = self._scheduler.stats()
+        self._floor = 0  # The epoch on whose weights every request was last restarted.
 
-    async def run(self) -> None:
+    def start(self) -> None:
+        self._worker.spawn(self._run())
+
+    async def _run(self) -> None:
         world = self._world
         async with self._scheduler as scheduler:
             for _ in range(self._clients):
-                world.spawn(self._client()).add_done_callback(self._client_left)
+                self._worker.spawn(self._client()).add_done_callback(self._client_left)
+            if world.chance(0.25):
+                self._worker.spawn(self._pause())
             try:
+                if world.chance(0.5):
+                    await self._run_from(await scheduler.next_step())
                 async for step in scheduler:
                     await self._run_from(step)
+                    check_none_fell(self._stats, stats := scheduler.stats())
+                    self._stats = stats
             finally:
                 self._stopped = True
         stats = scheduler.stats()
         for event in ["preempted to a lower tier"] * stats.suspensions + ["dropped"] * stats.drops:
             world.note(event)
+
+    async def _pause(self) -> None:
+        """As for reinforcement learning: new weights, on which the requests may start again."""
+        world, restart = self._world, self._world.chance(0.5)
+        await asyncio.sleep(TICK * self._random.randint(0, 15))
+        world.note("pause", restart)
+        try:
+            await self._scheduler.pause(restart=restart)
+            if world.chance(0.6):
+                await clear(self._worker)
+                self._floor = self._worker.floor * restart
+            await asyncio.sleep(world.delay())
+        finally:
+            self._scheduler.resume()
 
     def _client_left(self, _: object) -> None:
         self._clients -= 1
@@ -62,12 +103,15 @@ class ScheduledLoad:
         if world.chance(0.15) and (task := asyncio.current_task()):
             world.later(10, task.cancel)
         try:
-            await self._generate(world.job())
+            await self._generate(world.job(self._worker.manager))
         except EngineError as error:
-            if not self._failed_a_step and not world.excuses(error.__cause__ or error):
+            cause = error.__cause__ or error
+            if not (
+                self._failed_a_step or isinstance(cause, Mischief) or self._worker.excuses(cause)
+            ):
                 raise
         except RequestTooLargeError:
-            if not any(event == "resize" for _, event, _ in world.record):
+            if not self._worker.resized:
                 raise
         except InvalidStateError:
             if not self._stopped:  # The engine's task answers for why it stopped.
@@ -78,11 +122,13 @@ class ScheduledLoad:
         if world.config.admission != "guaranteed":  # Requests that grow are what gets preempted.
             shortest = max([item.start + 1 for item in job.scope.get("media", ())], default=1)
             job = attrs.evolve(job, prompt_length=max(shortest, len(job.tokens) - 16))
-        payload = _Payload(job, world.engine.content(job.tokens, 0, job.scope))
+        payload = _Payload(job, self._worker.provenance(job))
 
         async def fill(cache: Cache) -> None:
             await asyncio.sleep(world.delay())
-            world.engine.fill(cache, payload.content)
+            if world.chance(0.1):
+                raise Mischief
+            self._worker.engine.fill(cache, payload.provenance(cache, self._floor).content())
 
         may_fill = job.prompt_length > 1 and job.new_tokens and "media" not in job.scope
         stop = [0] if world.chance(0.1) else []
@@ -92,18 +138,38 @@ class ScheduledLoad:
             priority=self._random.choice((0, 0, 1, -1)),
             stop_tokens=stop,
             payload=payload,
+            request_id=self._worker.request_id(),
             prefilled=fill if may_fill and world.chance(0.1) else None,
             **job.scope,
         )
         world.note("submit", (generation.request_id, job))
         async with generation:
-            received = [token async for token in generation]
+            received = await self._read(generation)
         expected = job.tokens[job.prompt_length :]
         if stop and stop[0] in expected:
             expected = expected[: expected.index(stop[0]) + 1]
+        if generation.finish_reason == "cancelled":
+            expected = expected[: len(received)]
         if received != expected:
             raise WrongBytesError(f"{generation.request_id} got {received}, not {expected}")
         world.note("generated", generation.request_id)
+
+    async def _read(self, generation: Generation) -> list[int]:
+        world, received = self._world, []
+
+        def cancel() -> None:
+            world.note("cancel generation", generation.request_id)
+            generation.cancel()
+
+        if world.chance(0.08):
+            world.later(10, cancel)
+        meddle(self._worker, generation, 0.1)
+        async for token in generation:
+            received.append(token)
+            meddle(self._worker, self._random.choice((generation, self._scheduler)), 0.03)
+        if world.chance(0.1):
+            await generation.aclose()
+        return received
 
     async def _run_from(self, step: Step | None) -> None:
         world = self._world
@@ -118,6 +184,7 @@ class ScheduledLoad:
             next_report = self._launch(following)
             if delay := world.delay():
                 await asyncio.sleep(delay)
+            meddle(self._worker, step, 0.03)
             await step.report(**report)
             step, report = following, next_report
 
@@ -141,7 +208,9 @@ class ScheduledLoad:
             if right < count - drafts:
                 raise WrongBytesError(f"{cache!r} was given a token that is not its own")
             end = start + right
-            rows.append(Row(cache, generation.payload.content, end, start + count))
+            rows.append(
+                Row(cache, generation.payload.provenance(cache, self._floor), end, start + count)
+            )
             if samples:
                 guesses = truth[end + 1 : end + 1 + world.config.draft_tokens]
                 if guesses and world.chance(0.4):
@@ -150,7 +219,7 @@ class ScheduledLoad:
                 report["accepted"].append(right - (count - drafts))
                 report["drafts"].append(guesses)
         world.note("scheduled step", [(row.cache.request_id, row.end) for row in rows])
-        world.engine.launch(self._stream, rows, step.batch if world.chance(0.3) else None)
+        self._worker.engine.launch(self._stream, rows, step.batch if world.chance(0.3) else None)
         if world.chance(0.5):
             self._stream.run_until(self._stream.launched)
         return report

@@ -20,8 +20,8 @@ from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, NoCache, Recurrent
 from kvflow.testing.device import GARBAGE, ControlledDevice
 from kvflow.testing.engine import WrongBytesError, mix, prefix_hashes
+from kvflow.testing.simulator.provenance import Bytes, Provenance
 
-Bytes = NDArray[np.uint8]
 _ROOM_TO_GROW = 1 << 20
 
 
@@ -102,8 +102,7 @@ class Row:
     """One request's part in a pass."""
 
     cache: Cache
-    content: Bytes
-    """From `StreamEngine.content`."""
+    provenance: Provenance
     end: int
     """The tokens from here to `reserved_end` are drafts that will be rejected."""
     reserved_end: int
@@ -137,9 +136,9 @@ class StreamEngine:
             pool = pool.swapaxes(1, 2 if self._manager.config.layout == "NHD" else 3)
         buffer.pool = pool
 
-    def content(self, tokens: Sequence[int], weights: int, scope: dict[str, Any]) -> Bytes:
+    def content(self, tokens: Sequence[int], scope: dict[str, Any]) -> Bytes:
         """By token, its bytes in every buffer."""
-        hashes = prefix_hashes(tokens, **scope) + np.uint64(weights)
+        hashes = prefix_hashes(tokens, **scope)
         return mix(hashes[:, None] ^ self._seeds).view(np.uint8)
 
     def launch(self, stream: Stream, rows: Sequence[Row], batch: Batch | None = None) -> None:
@@ -153,7 +152,16 @@ class StreamEngine:
                 else:
                     table = tables[index]
                 start = row.cache.committed_tokens
-                stream.launch(partial(self._run, buffer, self._mapped(buffer, table), row, start))
+                stream.launch(
+                    partial(
+                        self._run,
+                        buffer,
+                        self._mapped(buffer, table),
+                        row,
+                        start,
+                        row.provenance.content(),
+                    )
+                )
 
     def fill(self, cache: Cache, content: Bytes) -> None:
         """Write what a request that arrives prefilled brings along: whole pages."""
@@ -174,12 +182,12 @@ class StreamEngine:
             self._view(buffer)  # The device has grown. While it shrinks, the old view serves.
         return pages
 
-    def _run(self, buffer: _Buffer, table: list[int], row: Row, start: int) -> None:
-        pool, spec, own = buffer.pool, buffer.spec, row.content[:, buffer.columns]
+    def _run(self, buffer: _Buffer, table: list[int], row: Row, start: int, content: Bytes) -> None:
+        pool, spec, own = buffer.pool, buffer.spec, content[:, buffer.columns]
         try:
             if isinstance(spec, Recurrent):
                 if start and pool[table[0]].tobytes() != own[start - 1].tobytes():
-                    raise WrongBytesError("read a wrong state")
+                    row.provenance.check(pool[table[0]].reshape(1, -1), start - 1, buffer.columns)
                 pool[table[0]] = own[row.end - 1]
                 return
             for first, last in _visible(spec, start):
@@ -188,7 +196,8 @@ class StreamEngine:
                 size = own.shape[1]
                 expected = own[first:last].tobytes()
                 if found.tobytes()[offset * size : offset * size + len(expected)] != expected:
-                    raise WrongBytesError(f"read wrong bytes among positions {first} to {last - 1}")
+                    by_token = found.reshape(-1, size)[offset : offset + last - first]
+                    row.provenance.check(by_token, first, buffer.columns)
             self._write(buffer, table, own, start, row.end)
             self._write(buffer, table, None, row.end, row.reserved_end + self._extra)
         except WrongBytesError as error:

@@ -1,28 +1,30 @@
-"""What the actors of one seed share: the manager, the dice, the faults and the record."""
+"""What the actors of one seed share: the settings, the dice, the prompts and the record."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
+from functools import partial
 from random import Random
 from typing import Any
 
 import attrs
 
 from kvflow.config import Config
-from kvflow.errors import ConfigError, DeviceError, KVFlowError, ManagerClosedError, PageLostError
+from kvflow.errors import ConfigError
 from kvflow.layout.scope import Media
-from kvflow.testing.checked import CheckedManager
-from kvflow.testing.device import Operation
+from kvflow.manager import KVCacheManager
 from kvflow.testing.simulator.models import random_config
-from kvflow.testing.simulator.streams import Stream, StreamDevice, StreamEngine
-from kvflow.testing.store import ControlledStore, StoreOperation
+from kvflow.testing.simulator.provenance import Clears
+from kvflow.testing.store import ControlledStore
 
 TICK = 0.001
 """About how long anything takes, in virtual seconds."""
 
-_STORES = ((),) * 6 + (("disk",), ("disk",), ("remote",), ("disk", "remote"))
+_STORES = ((),) * 7 + (("disk",), ("remote",)) * 2 + (("disk", "remote"),)
 _DESCRIBED = [name for name in attrs.fields_dict(Config) if name not in ("device", "stream")]
 _DELAYS = (0, 0, 0, 0.5, 1, 1, 2, 7)
 
@@ -45,42 +47,43 @@ class Job:
 
 
 class World:
-    engine: StreamEngine
-
     def __init__(self, seed: int) -> None:
         self.random = random = Random(seed)
-        self.device = StreamDevice()
-        self.streams = [Stream() for _ in range(random.randint(1, 3))]
-        self.stores = [ControlledStore(name) for name in random.choice(_STORES)]
-        self.manager = self._make_manager()
-        self.device.late = self.chance(0.7)
+        self.draw_config()
+        self._stores = random.choice(_STORES)
+        self.disks = "disk" in self._stores
+        self.remote = ControlledStore("remote") if "remote" in self._stores else None
         self.fault_rate = random.choice((0, 0, 0.05, 0.3))
-        self.device.on_start = self._decide
-        for store in self.stores:
-            store.on_start = self._decide
-        self.weights = 0
-        """Counts the clears, each of which stands for a change of weights."""
-        self.scheduled = self.chance(0.25 if self.config.admission == "guaranteed" else 0.5)
-        self.closing = False
+        self.faulted = False
+        """Whether anything has happened that may lose a page."""
+        self.clears = Clears()
+        self.numbers = itertools.count(1)
+        self.turns = 0
         self.record: list[tuple[float, str, object]] = []
         self.failure: BaseException | None = None
         self.tasks: dict[asyncio.Task[None], None] = {}
-        self.over = asyncio.Event()
         self.repeats = 0.7
         """How often a request begins as an earlier one did."""
+        self.at_next: dict[str, list[Callable[[], object]]] = defaultdict(list)
+        """By kind, what to call as the next operation begins, which is then slow."""
+        self.secrecy = random.choice((0, 0, 0, 0.03, 0.3))
+        """How often a step is committed with publish=False."""
+        self.snoopers = 2
+        """How many more requests may come to ask for what was not published."""
+        self._over = asyncio.Event()
         self._jobs: list[Job] = []
         self._scopes = self.chance(0.3)
 
-    def _make_manager(self) -> CheckedManager:
+    def draw_config(self) -> None:
+        """A manager may yet refuse it as too small."""
         while True:
-            self.config, self.length = random_config(self.random, self.device, self.streams[0])
             with contextlib.suppress(ConfigError):
-                return CheckedManager(self.config, self.stores)
+                self.config, self.length = random_config(self.random)
+                return
 
     def describe(self) -> str:
-        config = self.config
-        settings = {name: getattr(config, name) for name in _DESCRIBED}
-        settings |= {"stores": list(self.manager.stores), "fault_rate": self.fault_rate}
+        settings = {name: getattr(self.config, name) for name in _DESCRIBED}
+        settings |= {"stores": self._stores, "fault_rate": self.fault_rate}
         return "\n".join(f"{name}: {value}" for name, value in settings.items())
 
     def chance(self, probability: float) -> bool:
@@ -93,7 +96,7 @@ class World:
         if self.failure is None:
             self.failure = error
             self.note("FAILURE", repr(error))
-        self.over.set()
+        self._over.set()
 
     def delay(self) -> float:
         return TICK * self.random.choice(_DELAYS)
@@ -103,52 +106,40 @@ class World:
         seconds = TICK * self.random.randint(0, int(2 * ticks)) / 2
         return asyncio.get_running_loop().call_later(seconds, call)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(
+        self, work: Coroutine[Any, Any, None], excuses: Callable[[BaseException], bool]
+    ) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self.tasks[task] = None
-        task.add_done_callback(self._ended)
+        task.add_done_callback(partial(self._ended, excuses))
         return task
 
-    def excuses(self, error: BaseException) -> bool:
-        """Whether something that this seed did explains the error."""
-        if isinstance(error, PageLostError):
-            return bool(self.fault_rate)
-        if isinstance(error, ManagerClosedError):
-            return self.closing
-        return isinstance(error, DeviceError) and self.device.failure is not None
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
+    def _ended(self, excuses: Callable[[BaseException], bool], task: asyncio.Task[None]) -> None:
         del self.tasks[task]
         if not task.cancelled() and (error := task.exception()):
-            if isinstance(error, KVFlowError) and self.excuses(error):
+            if excuses(error):
                 self.note(type(error).__name__)
             else:
                 self.fail(error)
         if not self.tasks:
-            self.over.set()
+            self._over.set()
 
-    def _decide(self, operation: Operation | StoreOperation) -> None:
-        delay, loop = self.delay(), asyncio.get_running_loop()
-        if self.fault_rate and operation.kind != "fence" and self.chance(self.fault_rate):
-            if self.chance(0.7):
-                self.note(f"failed {operation.kind}")
-                loop.call_later(delay, operation.fail, self.random.randint(0, 2))
-                return
-            self.note(f"hung {operation.kind}")
-            delay = self.config.io_timeout * self.random.choice((0.4, 1.5, 3))
-        if delay:
-            loop.call_later(delay, operation.complete)
-        else:
-            operation.complete()
+    async def until_over(self) -> None:
+        """Wait until no task is left. Raises the seed's failure as soon as it has one."""
+        if self.tasks and self.failure is None:
+            self._over.clear()
+            await self._over.wait()
+        if self.failure is not None:
+            raise self.failure
 
     def tokens(self, count: int) -> list[int]:
         """Few distinct ones, so that unrelated requests share the starts of blocks too."""
         return [byte % 3 for byte in self.random.randbytes(count)]
 
-    def job(self) -> Job:
+    def job(self, manager: KVCacheManager) -> Job:
         """Often a sibling, a repeat or the next turn of an earlier one."""
         random = self.random
-        limit = min(self.length, self.manager.max_sequence_length)
+        limit = min(self.length, manager.max_sequence_length)
         length = random.choice((limit, random.randint(1, limit), random.randint(1, limit)))
         prompt_length = max(1, length - random.choice((0, 1, 2, 3, random.randrange(length))))
         start: list[int] = []
