@@ -39,6 +39,6 @@ def _cuda_device(ordinal: int) -> Device:
         from kvflow.devices.cuda.device import CudaDevice
     except ImportError as error:
         raise DeviceError(
-            f"cannot import cuda-python ({error}); run `pip install 'cuda-bindings>=12.9.1'`"
+            f"cannot import cuda-python ({error}); run `pip install 'cuda-python>=12.9.2'`"
         ) from None
     return CudaDevice(ordinal)
