@@ -77,9 +77,9 @@ class Arrivals:
         """It moves no bytes, so the request may end under it."""
         if request.reuse_limit is not None:
             request.memory_hit = await self._offload.look_up(request.sequence, request.reuse_limit)
-        elif request.origin is HAND_OFF:
+        elif request.origin in (HAND_OFF, FILL):
             await self._offload.learn_generation()
-            # Only a parcel of the current generation can be loaded at all.
+            # A fill is still to be written, and only a parcel of this generation can be loaded.
             request.sequence.publishing, request.stale = not request.unshared, False
         if request.place is LOOKING_UP:
             self._placements.move(request, READY)

@@ -169,3 +169,16 @@ async def test_an_unshared_request_stays_so_where_it_is_handed_off(store, route)
                     await (await scheduler.next_step()).report([7])
         await decode.settle()
         assert (await decode.probe(TOKENS), await prefill.probe(TOKENS)) == (0, 0)
+
+
+async def test_a_request_that_its_caller_fills_learns_of_a_clear_first(store):
+    """Or its pages would be exchanged for the equal ones from before the clear."""
+    async with worker(store) as (first, engine), worker(store) as (second, _):
+        await engine.serve(TOKENS)
+        old = await computed(first, engine)
+        await first.settle()
+        await second.clear()
+        async with old, first.request(TOKENS, prefilled=True, max_new_tokens=1) as cache:
+            await cache.reserve(1)
+            await cache.commit([7])
+            assert set(cache.page_table(0)).isdisjoint(old.page_table(0))
