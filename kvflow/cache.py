@@ -114,7 +114,8 @@ class Cache:
         """One page per block, or the one state page. Valid until its next reserve or commit."""
         request = self._request
         request.check_running("get the page table of")
-        return request.sequence.page_table(request.room.layout.placement(layer, draft).group)
+        room = request.room
+        return room.books.page_table(request.sequence, room.layout.placement(layer, draft).group)
 
     async def reserve(self, tokens: int, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past the committed ones."""

@@ -32,7 +32,7 @@ class PaddedTables(_StepTables):
     """FlashAttention's form."""
 
     page_table: Table
-    """int32, [rows, blocks], padded with the null page."""
+    """int32, [rows, blocks]. Past a row's own blocks, it is padded with the null page."""
 
 
 @attrs.frozen
@@ -51,12 +51,10 @@ class TableBuffer:
     def __init__(
         self, room: Room, device: Device, group: int, packed: bool, limit: list[int]
     ) -> None:
-        recurrent = room.layout.groups[group].recurrent
+        self._books = room.books
         self.limit = limit
         self._packed = packed
-        self._native = core.KernelTables(
-            group, recurrent, room.config.tokens_per_block, packed, limit
-        )
+        self._native = core.KernelTables(room.books, group, packed, limit)
         *offsets, self._size = self._native.offsets()
         self.mirror = device.mirror(self._size)
         rows, tokens, blocks = limit
@@ -74,7 +72,7 @@ class TableBuffer:
         self._device_current = True
 
     def on_host(self, rows: core.Rows, size: list[int]) -> PaddedTables | IndptrTables:
-        self._native.update(rows, self.mirror.host)
+        self._native.update(rows, self.mirror.host, self._books.null_page_written)
         self._device_current = False
         count, tokens, blocks = size
         slots, positions, starts, lengths, *pages = self._arrays
@@ -85,7 +83,8 @@ class TableBuffer:
         return IndptrTables(*common, indptr[: count + 1], last[:count], indices[: indptr[count]])
 
     def on_device(self, rows: core.Rows, stream: Stream) -> PaddedTables | IndptrTables:
-        changed = self._native.update(rows, self.mirror.host)
+        self._books.null_page_written = True  # Only these tables have padding rows.
+        changed = self._native.update(rows, self.mirror.host, True)
         if not self._device_current:
             changed = np.array([[0, self._size]], np.int64)
         self._device_current = False

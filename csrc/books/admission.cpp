@@ -79,6 +79,10 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<c
       } else if (!pages[id].on_device()) {
         pages.move_slot(*next++, id);
         transfers.copy(id, id);
+      } else if (need.kind == Need::kLoad) {
+        pages[id].foreign = false;  // It is overwritten whole, or else marked when it is let go.
+      } else if (need.kind == Need::kBlank && pages[id].foreign) {
+        transfers.zero(id, false);
       }
       sequences.wait_for(sequence, pages[id].pending);
       sequence.holdings[need.group].pages[need.index] = id;
@@ -92,7 +96,7 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<c
   } else {
     // The hit is unpinned until the next attempt, and writes left queued would take its host slots.
     auto only_on_host = [&](const Need& need) {
-      return need.kind != Need::kBlank && !pages[need.page].on_device();
+      return need.page != kNoPage && !pages[need.page].on_device();
     };
     if (std::ranges::any_of(needs, only_on_host)) allocator.write_dirty(false);
     for (const Need& need : needs | std::views::reverse) {
@@ -112,7 +116,7 @@ void Admission::count_reuse(Sequence& sequence, const Hit& hit, std::span<const 
   sequence.reused = {};
   if (!hit.tokens) return;
   for (const Need& need : needs) {
-    uint8_t source = need.kind == Need::kBlank ? 2 : pages[need.page].on_device() ? 0 : 1;
+    uint8_t source = need.kind == Need::kLoad ? 2 : pages[need.page].on_device() ? 0 : 1;
     // Without full attention, most blocks have no page: the last one's stands for them.
     int block = layout.groups[need.group].state() ? sources.size() - 1 : need.index;
     sources[block] = std::max(sources[block], source);
@@ -141,7 +145,7 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
     if (!pages.usable(id)) {
       to_load.push_back(entry);
       if (!layout.groups[group].state()) in_tree = std::min(in_tree, block);
-      return needs.push_back({Need::kBlank, group, index, kNoPage});
+      return needs.push_back({Need::kLoad, group, index, kNoPage});
     }
     bool copied = written && !sequence.read_only;
     const Page& page = pages[id];
@@ -168,6 +172,7 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
   sequence.shared = hit.path.size() * layout.block_tokens;
   pages.policy->arrived(sequence);
   sequence.to_load = std::move(to_load);
+  sequence.blank = false;
   sequence.filled = false;
   return outcome;
 }
@@ -203,6 +208,7 @@ Outcome Admission::admit_blank(Sequence& sequence, const Promise& promise) {
   if (outcome != Outcome::kDone) return outcome;
   if (sequence.publishing) sequences.set_tip(sequence, pages.tree.open_root(sequence.scope));
   sequence.filled = false;
+  sequence.blank = true;
   return outcome;
 }
 

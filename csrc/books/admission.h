@@ -28,7 +28,7 @@ struct Admission {
  private:
   // One page of a request being admitted.
   struct Need {
-    enum Kind { kShare, kCopy, kBlank } kind;
+    enum Kind { kShare, kCopy, kLoad, kBlank } kind;
     int group, index;
     PageId page;  // What is shared or copied.
   };

@@ -9,7 +9,7 @@ namespace kvflow {
 
 Books::Books(const Settings& settings)
     : layout(settings.block_tokens, settings.extra_tokens, settings.groups),
-      pages(layout, settings.device, settings.host, settings.stores),
+      pages(layout, settings.device, settings.host, settings.stores, settings.zeroing),
       allocator(pages, transfers, settings.write_ahead_bytes) {
   if (settings.eviction == "adaptive")
     pages.policy = std::make_unique<Adaptive>(pages);

@@ -15,6 +15,7 @@ struct Settings {
   int64_t write_ahead_bytes;
   bool stores;  // Whether there is a tier below the host.
   std::string eviction;
+  bool zeroing = false;  // Whether the device has bytes that kernels read.
 };
 
 struct Books {
@@ -29,6 +30,9 @@ struct Books {
   void clear();
   // Recounts everything from scratch. Nothing on the serving path calls this.
   void audit() const;
+
+  // Padding rows write to the null page. Once they may have, no request's table names it.
+  bool null_page_written = false;
 
   // Each part uses only those above it.
   const Layout layout;

@@ -37,29 +37,27 @@ Key KeyChain::page_key(PageId id) const {
   return key_in_group(pages.tree.key(pages[id].node), pages[id].group);
 }
 
-std::vector<PageRange> KeyChain::pages_to_load(Sequence& sequence) const {
-  std::vector<PageRange> ranges;
+std::vector<KeyedPage> KeyChain::pages_to_load(Sequence& sequence) const {
+  std::vector<KeyedPage> found;
   for (auto [group, index, block, written] : sequence.to_load) {
     extend(sequence, block + 1);
     PageId id = sequence.holdings[group].pages[index];
-    ranges.push_back({key_in_group(sequence.keys[block + 1], group), pages.offset(id, kDevice),
-                      pages.bytes(id)});
+    found.push_back({key_in_group(sequence.keys[block + 1], group), id});
   }
-  return ranges;
+  return found;
 }
 
-std::vector<PageRange> KeyChain::own_pages(Sequence& sequence, const std::string& secret,
+std::vector<KeyedPage> KeyChain::own_pages(Sequence& sequence, const std::string& secret,
                                            int tokens) const {
   Key base = sha256(secret.data(), secret.size());
-  std::vector<PageRange> ranges;
+  std::vector<KeyedPage> found;
   layout.for_live_entries(sequence.committed, tokens, [&](const Entry& entry) {
     const auto& held = sequence.holdings[entry.group].pages;
     if (entry.index >= std::ssize(held)) return;
     int32_t place[] = {entry.group, entry.index};
-    ranges.push_back({chain(base, place, sizeof place), pages.offset(held[entry.index], kDevice),
-                      pages.bytes(held[entry.index])});
+    found.push_back({chain(base, place, sizeof place), held[entry.index]});
   });
-  return ranges;
+  return found;
 }
 
 Key KeyChain::fingerprint(Sequence& sequence) const {

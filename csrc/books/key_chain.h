@@ -5,17 +5,17 @@
 
 namespace kvflow {
 
-struct PageRange {
+struct KeyedPage {
   Key key;
-  int64_t offset, bytes;
+  PageId page;
 };
 
 struct KeyChain {
   // The keys of the first `blocks` blocks, by block and then group.
   std::vector<Key> block_keys(Sequence& sequence, int blocks) const;
-  std::vector<PageRange> pages_to_load(Sequence& sequence) const;
+  std::vector<KeyedPage> pages_to_load(Sequence& sequence) const;
   // The pages of the first `tokens` tokens, under keys made from `secret`.
-  std::vector<PageRange> own_pages(Sequence& sequence, const std::string& secret, int tokens) const;
+  std::vector<KeyedPage> own_pages(Sequence& sequence, const std::string& secret, int tokens) const;
   Key page_key(PageId id) const;
   // A digest of the scope and the committed tokens.
   Key fingerprint(Sequence& sequence) const;

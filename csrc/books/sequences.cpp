@@ -106,6 +106,10 @@ void Sequences::unpin_on_host(Sequence& sequence) {
 
 void Sequences::leave_device(Sequence& sequence) {
   ++pages.tick;
+  if (!sequence.filled && (sequence.blank || !sequence.to_load.empty())) {
+    // Whatever was filling its own pages may have torn them.
+    sequence.for_pages(layout, [&](PageId id) { pages[id].foreign |= pages[id].node == kNoNode; });
+  }
   pages.policy->leaving(sequence);
   for (NodeId node : sequence.snapshots | std::views::reverse) {
     for (int group : layout.state_groups) {
@@ -159,6 +163,17 @@ void Sequences::close(Sequence& sequence) {
   all.back()->index = index;
   std::swap(all[index], all.back());
   all.pop_back();
+}
+
+bool Sequences::in_the_way(const Sequence& sequence, Tier tier) const {
+  const Pool& pool = pages.pools[tier];
+  const int slabs = tier == kDevice ? pages.ledger.limit : pool.bound();
+  bool found = false;
+  sequence.for_pages(layout, [&](PageId id) {
+    const Page& page = pages[id];
+    found |= page.slot[tier] != kNoSlot && pool.lies_past(slabs, page.group, page.slot[tier]);
+  });
+  return found;
 }
 
 bool Sequences::start_spill(Sequence& sequence) {

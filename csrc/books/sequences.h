@@ -46,6 +46,8 @@ struct Sequences {
   Ticket busy(Sequence& sequence);
   bool damaged(Sequence& sequence);
 
+  // Whether it has a slot past the tier's limit.
+  bool in_the_way(const Sequence& sequence, Tier tier) const;
   bool start_spill(Sequence& sequence);
   // Done: it now lives on the host. No room: a write failed, and it stays on the device.
   Outcome finish_spill(Sequence& sequence);

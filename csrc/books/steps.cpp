@@ -50,7 +50,7 @@ Outcome Steps::reserve(Rows rows, std::span<const int> counts) {
 
   std::vector<PageId> fresh;
   for (int group = 0; group < layout.size(); ++group) pages.ledger.demand[group] += more[group];
-  bool allocated = allocator.allocate(wanted, fresh);
+  bool allocated = allocator.allocate_readable(wanted, fresh);
   for (int group = 0; group < layout.size(); ++group) pages.ledger.demand[group] -= more[group];
   if (!allocated) return Outcome::kBusy;
 

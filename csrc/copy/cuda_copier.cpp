@@ -47,6 +47,16 @@ CudaCopier::CudaCopier(const Driver& driver, std::shared_ptr<Completions> comple
       waiter_(driver_, ring_) {}
 
 Status CudaCopier::copy(Ticket ticket, Route route, std::span<const Span> spans) {
+  return start(ticket, route, [&] { return enqueue(route, spans); });
+}
+
+Status CudaCopier::zero(Ticket ticket, std::span<const Span> spans) {
+  return start(ticket, Route::kDeviceToDevice,
+               [&] { return enqueue_zeros({spans.begin(), spans.end()}); });
+}
+
+Status CudaCopier::start(Ticket ticket, Route route,
+                         const std::function<Enqueued()>& enqueue_work) {
   const ContextScope scope(driver_);
   if (scope.status() != 0) return scope.status();
   const Stream stream = side(route).stream;
@@ -55,7 +65,7 @@ Status CudaCopier::copy(Ticket ticket, Route route, std::span<const Span> spans)
   }
   Event event;
   if (const Status status = waiter_.take_event(event)) return status;
-  Enqueued enqueued = enqueue(route, spans);
+  Enqueued enqueued = enqueue_work();
   if (enqueued.status != 0 && !enqueued.started) {
     waiter_.give_back(event);
     ring_.give_back(enqueued.slots);
@@ -154,6 +164,26 @@ CudaCopier::Enqueued CudaCopier::enqueue(Route route, std::span<const Span> span
     if (!slots.empty()) return enqueue_kernel(chosen, cut.spans, std::move(slots));
   }
   return enqueue_copies(chosen.stream, cut.spans);
+}
+
+// The driver has no batched form of this, so neighbours share a call.
+CudaCopier::Enqueued CudaCopier::enqueue_zeros(std::vector<Span> spans) {
+  std::ranges::sort(spans, {}, &Span::destination);
+  std::vector<Span> runs;
+  for (const Span& span : spans) {
+    if (!runs.empty() && runs.back().destination + runs.back().bytes == span.destination)
+      runs.back().bytes += span.bytes;
+    else
+      runs.push_back(span);
+  }
+  const Stream stream = side(Route::kDeviceToDevice).stream;
+  const Pieces::Cut cut = pieces_->cut(runs);
+  Enqueued enqueued;
+  for (const Span& run : cut.spans) {
+    if ((enqueued.status = driver_.set_bytes(run.destination, 0, run.bytes, stream)) != 0) break;
+    enqueued.started = true;
+  }
+  return enqueued;
 }
 
 CudaCopier::Enqueued CudaCopier::enqueue_copies(Stream stream, std::span<const Span> spans) {

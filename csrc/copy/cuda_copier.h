@@ -27,8 +27,9 @@ class CudaCopier {
              std::shared_ptr<Pieces> pieces, std::array<Stream, kRoutes> side_streams,
              uint64_t ring_address, uint64_t ring_bytes, Limits limits);
 
-  // These two post the ticket if they return zero. Otherwise nothing was started.
+  // These three post the ticket if they return zero. Otherwise nothing was started.
   Status copy(Ticket ticket, Route route, std::span<const Span> spans);
+  Status zero(Ticket ticket, std::span<const Span> spans);  // Each source is its destination.
   Status fence(Ticket ticket, Stream stream);
 
   // Stages pageable sources through the ring. Always posts the ticket, once what began has ended.
@@ -58,9 +59,11 @@ class CudaCopier {
   };
 
   Side& side(Route route) { return sides_.at(static_cast<size_t>(route)); }
+  Status start(Ticket ticket, Route route, const std::function<Enqueued()>& enqueue_work);
   Status check_callers(Stream stream);
   Status follow_fences(Side& side);
   Enqueued enqueue(Route route, std::span<const Span> spans);
+  Enqueued enqueue_zeros(std::vector<Span> spans);
   Enqueued enqueue_copies(Stream stream, std::span<const Span> spans);
   Status enqueue_batch(Stream stream, std::span<const Span> spans);
   Enqueued enqueue_kernel(const Side& side, std::span<const Span> spans, StagingRing::Slots slots);

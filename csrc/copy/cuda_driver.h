@@ -43,6 +43,7 @@ struct Driver {
     find(stream_wait_event, "cuStreamWaitEvent");
     find(launch_kernel, "cuLaunchKernel");
     find(copy_one, "cuMemcpyAsync");
+    find(set_bytes, "cuMemsetD8Async");
     find(copy_batch_12_8, "cuMemcpyBatchAsync", 12080);
     find(copy_batch_13, "cuMemcpyBatchAsync", 13000);
   }
@@ -62,6 +63,7 @@ struct Driver {
   Status (*launch_kernel)(Function, unsigned grid_x, unsigned, unsigned, unsigned block_x, unsigned,
                           unsigned, unsigned shared_bytes, Stream, void** arguments, void**);
   Status (*copy_one)(uint64_t destination, uint64_t source, size_t bytes, Stream);
+  Status (*set_bytes)(uint64_t destination, unsigned char value, size_t bytes, Stream);
   Status (*copy_batch_12_8)(uint64_t* destinations, uint64_t* sources, size_t* bytes, size_t count,
                             BatchAttributes*, size_t* first_of_attributes, size_t attribute_count,
                             size_t* failed_index, Stream);

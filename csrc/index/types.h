@@ -45,6 +45,15 @@ struct Geometry {
   int slabs;  // On the device, this counts the slab of the null page.
   int64_t slab_bytes;
   std::vector<int> pages_per_slab;
+  // If groups share no memory, the pages of each, its own null page included. A slab is then one
+  // page, and never changes group.
+  std::vector<int> partitions{};
+
+  static Geometry partitioned(const std::vector<int>& pages, int64_t slab_bytes) {
+    int slabs = 1;
+    for (int count : pages) slabs += count - 1;
+    return {slabs, slab_bytes, std::vector<int>(pages.size(), 1), pages};
+  }
 };
 
 struct InvalidArgument : std::runtime_error {

@@ -8,6 +8,8 @@ namespace {
 // Eviction order alone could empty the cache before it empties a slab. After this many slabs' worth
 // of other groups' pages, the next victim's neighbours go with it.
 constexpr int kPatientSlabs = 8;
+// At most one slab in this many is taken from the cache to be kept zeroed.
+constexpr int kZeroedShare = 64;
 
 }  // namespace
 
@@ -26,19 +28,21 @@ bool Allocator::empty_slab(int slab) {
 
 bool Allocator::make_room(int group, int64_t wanted_bytes, int64_t& foreign_bytes) {
   const Pool& pool = pages_.pools[kDevice];
+  // Another partition's pages are only demoted. They stay cached until it wants their slots.
+  const int partition = pool.partition_of(group);
+  const Leaving& leaving = pages_.leaving(partition);
   // Pages that a slow store is reading are not worth waiting for.
   int64_t awaited = std::max(wanted_bytes, pool.slab_bytes()) +
                     (pages_.write_queue.shedding ? transfers_.storing_bytes() : 0);
-  while (pages_.leaving().clean.empty()) {
-    PageId next =
-        pages_.leaving().unready_bytes < awaited ? pages_.policy->victim(kDevice) : kNoPage;
+  while (leaving.clean.empty()) {
+    PageId next = leaving.unready_bytes < awaited ? pages_.policy->victim(kDevice) : kNoPage;
     if (next != kNoPage) {
       // A run's pages lie all over the books by the time that it is evicted.
       const Page& after = pages_[pages_[next].links[kDevice].next];
       __builtin_prefetch(&pages_[after.links[kDevice].next]);
       pages_.tree.prefetch(after.node);
       if (pool.uniform() && !pages_.has_host() && !pages_.write_queue.enabled &&
-          !pages_[next].busy[kDevice]) {
+          !pages_[next].busy[kDevice] && pool.partition_of(pages_[next].group) == partition) {
         pages_.evict(next, kDevice);  // There is nothing to wait for.
         return true;
       }
@@ -46,9 +50,9 @@ bool Allocator::make_room(int group, int64_t wanted_bytes, int64_t& foreign_byte
       continue;
     }
     write_dirty();
-    if (pages_.leaving().clean.empty()) return false;
+    if (leaving.clean.empty()) return false;
   }
-  PageId id = pages_.leaving().clean.front;
+  PageId id = leaving.clean.front;
   const Page& page = pages_[id];
   if (!pool.uniform() && page.group != group) {
     foreign_bytes += pages_.bytes(id);
@@ -88,18 +92,19 @@ bool Allocator::make_room_in_claimed(int group, int64_t wanted_bytes) {
     }
     if (wanted_bytes <= 0) break;
   }
-  bool had_dirty = !pages_.leaving().dirty.empty();
+  bool had_dirty = !pages_.leaving(0).dirty.empty();
   write_dirty();
-  return had_dirty && pages_.leaving().dirty.empty();
+  return had_dirty && pages_.leaving(0).dirty.empty();
 }
 
-Slot Allocator::find_slot(int group, int64_t wanted_bytes, bool promised) {
+Taken Allocator::find_slot(int group, int64_t wanted_bytes, bool promised) {
   Pool& pool = pages_.pools[kDevice];
   int64_t foreign_bytes = 0;
   bool may_claim = pool.per_slab(group) == 1 || !promised || pages_.ledger.may_claim(group);
   // Even a search that fails may have pruned the tree for host slots, which frees device slots too.
   for (bool progress = true;;) {
-    if (Slot slot = pool.take(group, may_claim); slot != kNoSlot || !progress) return slot;
+    if (Taken taken = pool.take(group, may_claim); taken.slot != kNoSlot || !progress) return taken;
+    if (promised && transfers_.zeroing_bytes() >= wanted_bytes) return {};  // Room is on its way.
     progress = may_claim ? make_room(group, wanted_bytes, foreign_bytes)
                          : make_room_in_claimed(group, wanted_bytes);
   }
@@ -109,24 +114,70 @@ bool Allocator::allocate(std::span<const int> groups, std::vector<PageId>& fresh
   int64_t wanted_bytes = 0;
   for (int group : groups) wanted_bytes += pages_.layout.groups[group].page_bytes;
   fresh.reserve(groups.size());
+  bool any_foreign = false;
   for (int group : groups) {
-    Slot slot = find_slot(group, wanted_bytes, promised);
-    if (slot == kNoSlot) {
-      for (PageId taken : fresh | std::views::reverse) pages_.unpin(taken);
+    Taken taken = find_slot(group, wanted_bytes, promised);
+    if (taken.slot == kNoSlot) {
+      for (PageId id : fresh | std::views::reverse) pages_.unpin(id);
       return false;
     }
-    fresh.push_back(pages_.create(group, slot));
+    fresh.push_back(pages_.create(group, taken));
+    any_foreign |= taken.foreign;
     wanted_bytes -= pages_.layout.groups[group].page_bytes;
   }
   pages_.policy->allocated(fresh);
+  if (!any_foreign) return true;
+  // The rest of a slab that has changed group will be wanted next.
+  for (PageId id : fresh) {
+    if (pages_[id].foreign) zero_spares_after(pages_[id].group, pages_[id].slot[kDevice]);
+  }
   return true;
+}
+
+bool Allocator::allocate_readable(std::span<const int> groups, std::vector<PageId>& fresh) {
+  if (!allocate(groups, fresh)) return false;
+  if (std::ranges::none_of(fresh, [&](PageId id) { return pages_[id].foreign; })) return true;
+  for (PageId id : fresh | std::views::reverse) {
+    if (pages_[id].foreign)
+      transfers_.zero(id, true);
+    else
+      pages_.unpin(id);
+  }
+  return false;
+}
+
+void Allocator::zero_spares_after(int group, Slot slot) {
+  while ((slot = pages_.pools[kDevice].take_foreign_after(group, slot)) != kNoSlot)
+    transfers_.zero(pages_.create(group, {slot, true}), true);
+}
+
+// Keeps some empty slabs zeroed, so that a reserve seldom waits when a slab changes group.
+void Allocator::zero_ahead() {
+  Pool& pool = pages_.pools[kDevice];
+  const int64_t slab = pool.slab_bytes();
+  const int64_t goal =
+      std::min<int64_t>(write_ahead_bytes_ / slab, pool.bound() / kZeroedShare) * slab;
+  auto ready = [&] { return pool.zero_slabs() * slab + transfers_.zeroing_bytes(); };
+  if (ready() >= goal * 3 / 4) return;  // Many steps' single pages make one batch.
+  const int group = std::ranges::min(std::views::iota(0, pages_.layout.size()), {},
+                                     [&](int one) { return pool.per_slab(one); });
+  while (ready() < goal) {
+    if (Slot slot = pool.take_written(group); slot != kNoSlot) {
+      transfers_.zero(pages_.create(group, {slot, true}), true);
+      zero_spares_after(group, slot);
+      continue;
+    }
+    // Where pages are scattered, evicting them empties no slab, and is not worth going on with.
+    int64_t foreign_bytes = 0;
+    if (pool.free_bytes() >= 2 * goal || !make_room(group, slab, foreign_bytes)) return;
+  }
 }
 
 bool Allocator::write_to_host(PageId id) {
   int group = pages_[id].group;
   pages_.mark_busy(id, kDevice, 1);  // Evicting from the host may prune this page's own node.
   Slot slot;
-  while ((slot = pages_.pools[kHost].take(group, true)) == kNoSlot) {
+  while ((slot = pages_.pools[kHost].take(group, true).slot) == kNoSlot) {
     PageId victim = pages_.policy->victim(kHost);
     if (victim == kNoPage) break;
     pages_.evict(victim, kHost);
@@ -150,29 +201,52 @@ bool Allocator::host_could_hold(std::span<const int64_t> pages) const {
 }
 
 void Allocator::write_dirty(bool patient) {
-  while (!pages_.leaving().dirty.empty()) {
-    PageId id = pages_.leaving().dirty.front;
-    if (write_to_host(id) || id != pages_.leaving().dirty.front) continue;
-    if (patient && transfers_.host_busy()) return;  // Their slots can be evicted once they end.
-    pages_[id].written = true;
-    pages_.refile(id);
+  for (int partition = 0; partition < pages_.pools[kDevice].partitions(); ++partition) {
+    for (const Queue<PageId>& dirty = pages_.leaving(partition).dirty; !dirty.empty();) {
+      PageId id = dirty.front;
+      if (write_to_host(id) || id != dirty.front) continue;
+      if (patient && transfers_.host_busy()) return;  // Their slots can be evicted once they end.
+      pages_.set_written(id, true);
+    }
   }
 }
 
-void Allocator::work_ahead() {
-  if (!pages_.has_host()) return;
+void Allocator::write_ahead(int partition) {
   const Pool& pool = pages_.pools[kDevice];
-  auto ready = [&] {
-    return pool.free_slabs() * pool.slab_bytes() + pages_.leaving().clean_bytes +
-           pages_.leaving().unready_bytes;
-  };
-  if (ready() < write_ahead_bytes_) {
-    // Going past the mark makes one batch out of many steps' single pages.
-    for (PageId next; ready() < write_ahead_bytes_ * 5 / 4 &&
-                      (next = pages_.policy->victim(kDevice)) != kNoPage;)
-      pages_.demote(next);
+  const Leaving& leaving = pages_.leaving(partition);
+  int64_t slab_bytes = pool.slab_bytes(), mark = write_ahead_bytes_;
+  if (pool.partitioned()) {
+    slab_bytes = pages_.layout.groups[partition].page_bytes;
+    int64_t slabs = pool.partition_slabs(partition);
+    int64_t unused = slabs - pages_.counters[kDevice][partition].in_use;
+    mark = std::min(mark / pool.partitions(), std::min(slabs / 8, unused * 4 / 5) * slab_bytes);
   }
+  const int64_t free_bytes = pool.free_slabs(partition) * slab_bytes;
+  auto ready = [&] { return free_bytes + leaving.clean_bytes + leaving.unready_bytes; };
+  if (ready() >= mark) return;
+  // Going past the mark makes one batch out of many steps' single pages.
+  for (PageId next; ready() < mark * 5 / 4 && (next = pages_.policy->victim(kDevice)) != kNoPage;)
+    pages_.demote(next);
+}
+
+void Allocator::work_ahead() {
+  const Pool& pool = pages_.pools[kDevice];
+  if (pool.tracks() && pages_.layout.size() > 1) zero_ahead();
+  if (!pages_.has_host()) return;
+  for (int partition = 0; partition < pool.partitions(); ++partition) write_ahead(partition);
   write_dirty();
+}
+
+// In the policy's order, tails before heads. Only the last, as many as the host holds, are written.
+void Allocator::demote_all() {
+  std::vector<PageId> order;
+  for (PageId next; (next = pages_.policy->victim(kDevice)) != kNoPage; order.push_back(next))
+    pages_.demote(next);
+  std::vector<int64_t> kept(pages_.layout.size());
+  for (PageId id : order | std::views::reverse) {
+    kept[pages_[id].group] += !pages_[id].host_users;
+    if (!host_could_hold(kept)) pages_.set_written(id, true);
+  }
 }
 
 void Allocator::set_limit(Tier tier, int slabs) {
@@ -201,6 +275,7 @@ bool Allocator::vacate_end(Tier tier) {
   if (tier == kDevice) {
     set_limit(kDevice, pages_.ledger.limit);
     if (pool.bound() != pages_.ledger.limit) return false;
+    if (pool.bound() <= pool.first()) demote_all();
   }
   bool empty = true;
   for (int slab = pool.slabs_touched() - 1; slab >= pool.bound(); --slab) {

@@ -13,8 +13,11 @@ class Allocator {
         write_ahead_bytes_(write_ahead_bytes),
         claimed_cursor_(pages.layout.size()) {}
 
-  // A pinned private page for each of `groups`; or false, and none, until transfers end.
+  // A pinned private page for each of `groups`; or false, and none, until transfers end. The caller
+  // overwrites or zeroes those that are foreign.
   bool allocate(std::span<const int> groups, std::vector<PageId>& fresh, bool promised = true);
+  // The same, for kernels to use at once: foreign slots are zeroed first, for the next attempt.
+  bool allocate_readable(std::span<const int> groups, std::vector<PageId>& fresh);
   bool write_to_host(PageId id);
   bool host_could_hold(std::span<const int64_t> pages) const;
   // Pages that find no host slot go unwritten; if `patient`, only once no host copy is running.
@@ -27,10 +30,14 @@ class Allocator {
 
  private:
   // `wanted_bytes` is all that the caller still needs.
-  Slot find_slot(int group, int64_t wanted_bytes, bool promised);
+  Taken find_slot(int group, int64_t wanted_bytes, bool promised);
   bool make_room(int group, int64_t wanted_bytes, int64_t& foreign_bytes);
   bool make_room_in_claimed(int group, int64_t wanted_bytes);
   bool empty_slab(int slab);
+  void write_ahead(int partition);
+  void zero_ahead();
+  void zero_spares_after(int group, Slot slot);
+  void demote_all();
 
   PageDirectory& pages_;
   Transfers& transfers_;

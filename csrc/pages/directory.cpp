@@ -6,12 +6,13 @@
 namespace kvflow {
 
 PageDirectory::PageDirectory(const Layout& layout, const Geometry& device, const Geometry& host,
-                             bool stores)
+                             bool stores, bool zeroing)
     : layout(layout),
       tree(layout.block_tokens, layout.size()),
-      pools{Pool(device, 1), Pool(host, 0)},
+      pools{Pool(device, 1, zeroing), Pool(host, 0, false)},
       ledger(pools[kDevice], layout.size()),
       write_queue(tree, records_, stores),
+      leaving_(pools[kDevice].partitions()),
       pinned_on_host_(layout.size()) {
   // Beyond this the records are faulted in as they are needed.
   constexpr int64_t kPreparedTokens = 8 << 20;
@@ -125,13 +126,16 @@ Stage PageDirectory::device_stage(const Page& page) const {
 
 void PageDirectory::change_stage(PageId id, Tier tier, Stage stage) {
   Stage before = std::exchange(records_[id].stage[tier], stage);
+  auto leaving = [&]() -> Leaving& {
+    return leaving_[pools[kDevice].partition_of(records_[id].group)];
+  };
   auto queue = [&](Stage at) -> Queue<PageId>& {
-    return at == Stage::kDirty     ? leaving_.dirty
-           : at == Stage::kWaiting ? leaving_.waiting
-                                   : leaving_.clean;
+    return at == Stage::kDirty     ? leaving().dirty
+           : at == Stage::kWaiting ? leaving().waiting
+                                   : leaving().clean;
   };
   auto total = [&](Stage at) -> int64_t& {
-    return at == Stage::kClean ? leaving_.clean_bytes : leaving_.unready_bytes;
+    return at == Stage::kClean ? leaving().clean_bytes : leaving().unready_bytes;
   };
   if (before == Stage::kRanked) {
     policy->erase(id, tier);
@@ -147,12 +151,14 @@ void PageDirectory::change_stage(PageId id, Tier tier, Stage stage) {
   }
 }
 
-PageId PageDirectory::create(int group, Slot slot) {
+PageId PageDirectory::create(int group, Taken taken) {
+  const Slot slot = taken.slot;
   static constexpr Page kNew{.users = 1, .live = true};
   PageId id = ids_.take();
   records_.cover(id);
   Page& page = records_[id] = kNew;
   page.group = group;
+  page.foreign = taken.foreign;
   page.slot[kDevice] = slot;
   pools[kDevice].set_owner(group, slot, id);
   pools[kDevice].pin(group, slot);
@@ -203,7 +209,10 @@ void PageDirectory::free_slot(PageId id, Tier tier) {
   Page& page = records_[id];
   move(id, tier, Stage::kNone);
   counters[tier][page.group].in_use -= page.in_use(tier);
-  pools[tier].give_back(page.group, std::exchange(page.slot[tier], kNoSlot));
+  Contents contents = page.foreign ? Contents::kForeign
+                      : page.spare ? Contents::kZero
+                                   : Contents::kOwn;
+  pools[tier].give_back(page.group, std::exchange(page.slot[tier], kNoSlot), contents);
 }
 
 void PageDirectory::refile(PageId id) {
@@ -229,8 +238,10 @@ void PageDirectory::refile(PageId id) {
 // What a page must wait for before it leaves the device has changed.
 void PageDirectory::refile_leaving() {
   std::vector<PageId> ids;
-  for (const Queue<PageId>& queue : {leaving_.dirty, leaving_.waiting, leaving_.clean}) {
-    for (PageId id = queue.front; id != kNoPage; id = links(kDevice)(id).next) ids.push_back(id);
+  for (const Leaving& part : leaving_) {
+    for (const Queue<PageId>& queue : {part.dirty, part.waiting, part.clean}) {
+      for (PageId id = queue.front; id != kNoPage; id = links(kDevice)(id).next) ids.push_back(id);
+    }
   }
   for (PageId id : ids) refile(id);
 }
@@ -373,8 +384,8 @@ void PageDirectory::audit(std::span<const Page> expected) const {
     }
   }
   check(live == ids_.live(), "a page's record has leaked");
-  check(leaving_bytes == leaving_.clean_bytes + leaving_.unready_bytes,
-        "the bytes leaving the device are miscounted");
+  for (const Leaving& part : leaving_) leaving_bytes -= part.clean_bytes + part.unready_bytes;
+  check(!leaving_bytes, "the bytes leaving the device are miscounted");
   for (Tier tier : {kDevice, kHost}) {
     pools[tier].audit();
     for (int group = 0; group < layout.size(); ++group) {

@@ -18,6 +18,7 @@ enum class Removal {
 // Of one group in one tier.
 struct Counters {
   int64_t in_use = 0;
+  int64_t spares = 0;  // They are in the pool and in use, and hold nothing.
   int64_t evictions = 0;
   double eviction_age = 0;
   int64_t copied_in = 0;  // Pages that came from the other tier.
@@ -31,7 +32,8 @@ struct Leaving {
 
 class PageDirectory {
  public:
-  PageDirectory(const Layout& layout, const Geometry& device, const Geometry& host, bool stores);
+  PageDirectory(const Layout& layout, const Geometry& device, const Geometry& host, bool stores,
+                bool zeroing);
 
   // Whoever changes a page's fields calls `refile`, or one of the calls that end in it.
   Page& operator[](PageId id) { return records_[id]; }
@@ -42,7 +44,7 @@ class PageDirectory {
     return pools[tier].offset(records_[id].group, records_[id].slot[tier]);
   }
   int64_t bytes(PageId id) const { return layout.groups[records_[id].group].page_bytes; }
-  const Leaving& leaving() const { return leaving_; }
+  const Leaving& leaving(int partition) const { return leaving_[partition]; }
   int64_t pinned_on_host(int group) const { return pinned_on_host_[group]; }
 
   // References.
@@ -62,7 +64,7 @@ class PageDirectory {
   bool may_pin(PageId id) const;
 
   // Slots. A page is made, private and pinned, in a slot just taken from the device's pool.
-  PageId create(int group, Slot slot);
+  PageId create(int group, Taken taken);
   void give_host_slot(PageId id, Slot slot);
   // Gives the device slot of `blank` to `id`, which is pinned and has none.
   void move_slot(PageId blank, PageId id);
@@ -119,7 +121,7 @@ class PageDirectory {
 
   PageRecords records_;
   IdSource<PageId> ids_;
-  Leaving leaving_;
+  std::vector<Leaving> leaving_;  // By partition.
   std::vector<int64_t> pinned_on_host_;
 };
 

@@ -12,20 +12,19 @@ class Ledger {
  public:
   Ledger(const Pool& pool, int groups) : demand(groups), limit(pool.bound()), pool_(pool) {}
 
-  // The slabs left over, were each group given `pages` and `claims` more. Negative if short.
+  // The slabs left over in the fullest partition, were each group given `pages` and `claims` more.
+  // Negative if short.
   int64_t slack(std::span<const int64_t> pages = {}, std::span<const int> claims = {}) const {
-    int64_t left = limit - pool_.first();
-    for (size_t group = 0; group < demand.size(); ++group) {
-      int64_t promised = demand[group] + (pages.empty() ? 0 : pages[group]);
-      int64_t claimed = pool_.claimed(group) + (claims.empty() ? 0 : claims[group]);
-      left -= std::max(claimed, ceil_div(promised, pool_.per_slab(group)));
-    }
-    return left;
+    int64_t least = INT64_MAX;
+    for_partitions(pages, claims, [&](int64_t left) { least = std::min(least, left); });
+    return least;
   }
 
   // Whether that is not negative.
   bool fits(std::span<const int64_t> pages, std::span<const int> claims = {}) {
-    return (shortfall = -slack(pages, claims)) <= 0;
+    shortfall = 0;
+    for_partitions(pages, claims, [&](int64_t left) { shortfall -= std::min<int64_t>(left, 0); });
+    return !shortfall;
   }
 
   // Spreading out keeps more prefixes cached, but only while room is plentiful.
@@ -39,6 +38,21 @@ class Ledger {
   int64_t shortfall = 0;        // The slabs that the latest `fits` lacked.
 
  private:
+  void for_partitions(std::span<const int64_t> pages, std::span<const int> claims,
+                      auto&& visit) const {
+    const int64_t slabs = limit - pool_.first();
+    int64_t left = slabs;
+    for (size_t group = 0; group < demand.size(); ++group) {
+      int64_t promised = demand[group] + (pages.empty() ? 0 : pages[group]);
+      int64_t claimed = pool_.claimed(group) + (claims.empty() ? 0 : claims[group]);
+      int64_t charge = std::max(claimed, ceil_div(promised, pool_.per_slab(group)));
+      left -= charge;
+      if (pool_.partitioned())
+        visit(std::min<int64_t>(slabs, pool_.partition_slabs(group)) - charge);
+    }
+    if (!pool_.partitioned()) visit(left);
+  }
+
   const Pool& pool_;
 };
 

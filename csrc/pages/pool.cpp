@@ -1,74 +1,155 @@
 #include "pages/pool.h"
 
+#include <utility>
+
 namespace kvflow {
 
-Pool::Pool(const Geometry& geometry, int first)
+Pool::Pool(const Geometry& geometry, int first, bool tracks)
     : slab_bytes_(geometry.slab_bytes),
       per_slab_(geometry.pages_per_slab),
       uniform_(std::ranges::all_of(per_slab_, [](int pages) { return pages == 1; })),
+      partitioned_(!geometry.partitions.empty()),
+      tracks_(tracks && !partitioned_),
       first_(first),
-      fresh_(first),
+      fresh_(partitioned_ ? geometry.slabs : first),
       bound_(geometry.slabs),
+      base_(per_slab_.size() + 1),
+      free_(per_slab_.size() + 2),
+      zero_list_(per_slab_.size()),
       claimed_(per_slab_.size()),
       used_(per_slab_.size()),
-      with_room_(per_slab_.size()) {}
-
-int Pool::take_slab() {
-  if (!free_.empty()) {
-    int slab = free_.back();
-    free_.pop_back();
-    return slab;
+      with_room_(per_slab_.size()) {
+  for (int group = 0; group < std::ssize(geometry.partitions); ++group) {
+    base_[group + 1] = base_[group] + geometry.partitions[group] - 1;
+    for (int slab = base_[group + 1]; slab > base_[group]; --slab) {
+      owners_.cover(slab);
+      owners_[slab] = kNoPage;
+      free_[group].push_back(slab);
+    }
   }
-  if (fresh_ >= bound_) return -1;
+}
+
+int Pool::pop(int list) {
+  int slab = free_[list].back();
+  free_[list].pop_back();
+  return slab;
+}
+
+int Pool::pop_written() {
+  for (int list = free_.size(); list--;) {
+    if (list != zero_list_ && !free_[list].empty()) return pop(list);
+  }
+  return -1;
+}
+
+std::pair<int, Contents> Pool::take_slab(int group) {
+  if (!free_[own_list(group)].empty()) return {pop(own_list(group)), Contents::kOwn};
+  if (!free_[zero_list_].empty()) return {pop(zero_list_), Contents::kZero};
+  if (fresh_ >= bound_) return {tracks_ ? pop_written() : -1, Contents::kForeign};
   if (uniform_)
     owners_.cover(fresh_);
   else
     slabs_.resize(fresh_ + 2);
-  return fresh_++;
+  return {fresh_++, Contents::kZero};
 }
 
-Slot Pool::take(int group, bool may_claim) {
+void Pool::open_slab(int index, int group, Contents contents) {
+  Slab& slab = slabs_[index + 1];
+  slab.group = group;
+  slab.lowest_free = 0;
+  slab.owners.assign(per_slab_[group], kNoPage);
+  if (contents != Contents::kOwn || !tracks_) slab.contents.assign(per_slab_[group], contents);
+}
+
+Taken Pool::take_in(int index, int place) {
+  Slab& slab = slabs_[index + 1];
+  ++slab.used, ++used_[slab.group];
+  requeue(index + 1);
+  return {index * per_slab_[slab.group] + place, slab.contents[place] == Contents::kForeign};
+}
+
+Taken Pool::take(int group, bool may_claim) {
   if (uniform_) {
-    int slab = take_slab();
-    if (slab < 0) return kNoSlot;
+    auto [slab, contents] = take_slab(group);
+    if (slab < 0) return {};
     ++used_[group];
-    return slab;
+    return {slab - base_[group], contents == Contents::kForeign};
   }
-  int index = with_room_[group][1].front;
-  if (!index && may_claim) index = with_room_[group][0].front;
-  if (!index && may_claim && (index = take_slab() + 1)) {
-    slabs_[index].group = group;
-    slabs_[index].lowest_free = 0;
-    slabs_[index].owners.assign(per_slab_[group], kNoPage);
+  int index = with_room_[group][1].front - 1;
+  if (index < 0 && may_claim) index = with_room_[group][0].front - 1;
+  if (index < 0 && may_claim) {
+    auto [taken, contents] = take_slab(group);
+    if ((index = taken) >= 0) open_slab(index, group, contents);
   }
-  if (!index) return kNoSlot;
-  Slab& slab = slabs_[index];
+  if (index < 0) return {};
+  Slab& slab = slabs_[index + 1];
   while (slab.owners[slab.lowest_free] != kNoPage) ++slab.lowest_free;
-  ++slab.used, ++used_[group];
-  requeue(index);
-  return (index - 1) * per_slab_[group] + slab.lowest_free;
+  return take_in(index, slab.lowest_free);
 }
 
-void Pool::give_back(int group, Slot slot) {
+Slot Pool::take_written(int group) {
+  int slab = pop_written();
+  if (slab < 0) return kNoSlot;
+  if (uniform_) return ++used_[group], slab;
+  open_slab(slab, group, Contents::kForeign);
+  return take_in(slab, 0).slot;
+}
+
+Slot Pool::take_foreign_after(int group, Slot slot) {
+  if (uniform_) return kNoSlot;
+  const int index = slab_of(group, slot);
+  const Slab& slab = slabs_[index + 1];
+  for (int place = slot % per_slab_[group] + 1; place < per_slab_[group]; ++place) {
+    if (slab.owners[place] == kNoPage && slab.contents[place] == Contents::kForeign)
+      return take_in(index, place).slot;
+  }
+  return kNoSlot;
+}
+
+void Pool::free_slab(int slab, int list) {
+  if (slab < bound_)
+    free_[list].push_back(slab);
+  else
+    retired_.emplace_back(slab, list);
+}
+
+void Pool::give_back(int group, Slot slot, Contents contents) {
   set_owner(group, slot, kNoPage);
   --used_[group];
+  if (!tracks_) contents = Contents::kOwn;
   if (uniform_) {
-    if (slot < bound_) free_.push_back(slot);
-    return;
+    int list = contents == Contents::kOwn ? own_list(group)
+                                          : zero_list_ + (contents == Contents::kForeign);
+    return free_slab(slot + base_[group], list);
   }
-  int index = slab_of(group, slot) + 1;
-  Slab& slab = slabs_[index];
-  slab.lowest_free = std::min(slab.lowest_free, slot % per_slab_[group]);
+  int index = slab_of(group, slot), place = slot % per_slab_[group];
+  Slab& slab = slabs_[index + 1];
+  slab.lowest_free = std::min(slab.lowest_free, place);
+  slab.contents[place] = contents;
   if (--slab.used == 0) {
     slab.group = -1;
-    if (index <= bound_) free_.push_back(index - 1);
+    bool zero = std::ranges::count(slab.contents, Contents::kZero) == per_slab_[group];
+    free_slab(index, zero ? zero_list_ : own_list(group));
   }
-  requeue(index);
+  requeue(index + 1);
+}
+
+int Pool::free_slabs(int partition) const {
+  if (partitioned_) return free_[partition].size();
+  int slabs = std::max(0, bound_ - fresh_);
+  for (const std::vector<int>& list : free_) slabs += list.size();
+  return slabs;
+}
+
+int64_t Pool::free_bytes() const {
+  int64_t bytes = (bound_ - first_) * slab_bytes_;
+  for (int group = 0; group < std::ssize(used_); ++group) bytes -= used_[group] * stride(group);
+  return bytes;
 }
 
 void Pool::set_owner(int group, Slot slot, PageId owner) {
   if (uniform_)
-    owners_[slot] = owner;
+    owners_[slot + base_[group]] = owner;
   else
     slabs_[slab_of(group, slot) + 1].owners[slot % per_slab_[group]] = owner;
 }
@@ -101,10 +182,14 @@ std::span<const PageId> Pool::owners(int slab) const {
 void Pool::set_bound(int bound, const std::vector<int>& claimed_below) {
   bound_ = bound;
   claimed_ = claimed_below;
-  free_.clear();
+  // A retired slab keeps its list, since its memory may never have been unmapped.
+  std::vector<int> lists(fresh_, -1);
+  for (auto [slab, list] : std::exchange(retired_, {})) lists[slab] = list;
+  for (int list = 0; list < std::ssize(free_); ++list) {
+    while (!free_[list].empty()) lists[pop(list)] = list;
+  }
   for (int slab = fresh_ - 1; slab >= first_; --slab) {
-    bool empty = uniform_ ? owners_[slab] == kNoPage : slabs_[slab + 1].used == 0;
-    if (empty && slab < bound_) free_.push_back(slab);
+    if (lists[slab] >= 0) free_slab(slab, lists[slab]);
     if (!uniform_) requeue(slab + 1);
   }
 }
@@ -114,9 +199,10 @@ void Pool::audit() const {
   for (int slab = first_; slab < fresh_; ++slab) {
     auto used = std::ranges::count_if(owners(slab), [](PageId id) { return id != kNoPage; });
     check(uniform_ || used == slabs_[slab + 1].used, "a slab's count of pages is wrong");
-    empty += used == 0 && slab < bound_;
+    empty += used == 0;
   }
-  check(empty == free_.size(), "an empty slab is missing from the free list");
+  for (const std::vector<int>& list : free_) empty -= list.size();
+  check(empty == retired_.size(), "an empty slab is missing from the free list");
 }
 
 }  // namespace kvflow

@@ -7,26 +7,42 @@
 
 namespace kvflow {
 
+// What a free slot holds.
+enum class Contents : uint8_t {
+  kZero,
+  kOwn,      // Zeros, and values that its group wrote.
+  kForeign,  // Another group's values, or a torn load. No kernel may meet them.
+};
+
+struct Taken {
+  Slot slot = kNoSlot;
+  bool foreign = false;
+};
+
 class Pool {
  public:
-  // Slabs below `first` are never handed out.
-  Pool(const Geometry& geometry, int first);
+  // Slabs below `first` are never handed out. Unless it `tracks` contents, no slot is foreign.
+  Pool(const Geometry& geometry, int first, bool tracks);
 
-  // A free slot, or kNoSlot. A slab is claimed while it has a pinned slot; claimed ones fill first.
-  // The caller gives it its owner at once.
-  Slot take(int group, bool may_claim);
-  void give_back(int group, Slot slot);
+  // A free slot, if any; the caller gives it its owner at once. A slab is claimed while it has a
+  // pinned slot. Claimed ones fill first, and foreign ones last.
+  Taken take(int group, bool may_claim);
+  // The same, for a slot in an empty slab that is not zero.
+  Slot take_written(int group);
+  // The same, for a foreign slot that follows `slot` in its slab.
+  Slot take_foreign_after(int group, Slot slot);
+  void give_back(int group, Slot slot, Contents contents);
   void set_owner(int group, Slot slot, PageId owner);
 
   void pin(int group, Slot slot) {
     if (uniform_)
-      claimed_[group] += slot < bound_;
+      claimed_[group] += slot + base_[group] < bound_;
     else
       pin_slab(group, slot, 1);
   }
   void unpin(int group, Slot slot) {
     if (uniform_)
-      claimed_[group] -= slot < bound_;
+      claimed_[group] -= slot + base_[group] < bound_;
     else
       pin_slab(group, slot, -1);
   }
@@ -36,16 +52,28 @@ class Pool {
   int bound() const { return bound_; }
   int first() const { return first_; }
   int slabs_touched() const { return fresh_; }
-  bool retiring(int group, Slot slot) const { return slot >= int64_t{bound_} * per_slab_[group]; }
+  bool lies_past(int slabs, int group, Slot slot) const {
+    return slot + base_[group] >= int64_t{slabs} * per_slab_[group];
+  }
+  bool retiring(int group, Slot slot) const { return lies_past(bound_, group, slot); }
 
   bool uniform() const { return uniform_; }
+  bool tracks() const { return tracks_; }
+  // The groups of one partition compete for its slabs. Most pools are a single one.
+  bool partitioned() const { return partitioned_; }
+  int partitions() const { return partitioned_ ? per_slab_.size() : 1; }
+  int partition_of(int group) const { return partitioned_ ? group : 0; }
+  int partition_slabs(int group) const { return base_[group + 1] - base_[group]; }
   int per_slab(int group) const { return per_slab_[group]; }
-  int slab_of(int group, Slot slot) const { return slot / per_slab_[group]; }
+  int slab_of(int group, Slot slot) const { return slot / per_slab_[group] + base_[group]; }
   int64_t slab_bytes() const { return slab_bytes_; }
-  int64_t offset(int group, Slot slot) const { return slot * (slab_bytes_ / per_slab_[group]); }
+  int64_t stride(int group) const { return slab_bytes_ / per_slab_[group]; }
+  int64_t offset(int group, Slot slot) const { return slot * stride(group); }
   int claimed(int group) const { return claimed_[group]; }
   int64_t used(int group) const { return used_[group]; }
-  int free_slabs() const { return static_cast<int>(free_.size()) + std::max(0, bound_ - fresh_); }
+  int free_slabs(int partition) const;
+  int zero_slabs() const { return free_[zero_list_].size() + std::max(0, bound_ - fresh_); }
+  int64_t free_bytes() const;
   // Each slot's page, or none.
   std::span<const PageId> owners(int slab) const;
 
@@ -62,17 +90,29 @@ class Pool {
     Queue<int>* queue = nullptr;
     Links<int> links{};
     std::vector<PageId> owners;
+    std::vector<Contents> contents;  // Of its free slots.
   };
 
-  int take_slab();
+  int own_list(int group) const { return tracks_ || partitioned_ ? group : 0; }
+  int pop(int list);
+  int pop_written();
+  std::pair<int, Contents> take_slab(int group);
+  void open_slab(int slab, int group, Contents contents);
+  Taken take_in(int slab, int place);
+  void free_slab(int slab, int list);
   void pin_slab(int group, Slot slot, int change);
   void requeue(int index);
 
   int64_t slab_bytes_;
   std::vector<int> per_slab_;
   bool uniform_;  // One page a slab in every group: such a pool needs no slab records.
+  bool partitioned_, tracks_;
   int first_, fresh_, bound_;
-  std::vector<int> free_;
+  std::vector<int> base_;  // By group: the slabs of the partitions before its own.
+  // Empty slabs, by the group that last had them; then those that are zero, and the torn.
+  std::vector<std::vector<int>> free_;
+  int zero_list_;
+  std::vector<std::pair<int, int>> retired_;  // Empty slabs past the bound, and their lists.
   std::vector<int> claimed_;
   std::vector<int64_t> used_;
   Table<Slot, PageId> owners_;

@@ -1,6 +1,7 @@
 // One request's tokens and pages.
 #pragma once
 
+#include <bit>
 #include <string>
 
 #include "kinds/layout.h"
@@ -22,6 +23,14 @@ struct Holding {
   std::array<BlockRange, kRemembered> changed{};
 
   void note_change(int begin, int end) { changed[changes++ % kRemembered] = {begin, end}; }
+
+  // A slot of its own for stale entries to name, or 0. The roundest live block changes least often.
+  Slot stand_in() const {
+    if (!count || count == std::ssize(slots)) return 0;
+    if (slots[0]) return slots[0];
+    unsigned last = slots.size() - 1;
+    return slots[last & -std::bit_floor(last ^ (stale_end - 1))];
+  }
 };
 
 enum class Residence {
@@ -60,6 +69,7 @@ struct alignas(64) Sequence {
   uint64_t serial;
   size_t index;  // In the list of open sequences.
   bool open = true;
+  bool blank = false;  // It was admitted for someone else to fill its pages.
   std::string scope;
   Residence residence = Residence::kNowhere;
   bool pinned_on_host = false;    // It is a host user of each of its pages.
@@ -75,6 +85,14 @@ struct alignas(64) Sequence {
   std::unique_ptr<PolicyNotes> notes;
 
   int known() const { return static_cast<int>(tokens.size()); }
+
+  // It must have no tip.
+  void set_scope(std::string changed) {
+    scope = std::move(changed);
+    keys.clear();
+    page_keys.clear();
+    stored.clear();
+  }
 
   // Visits each page, tail first.
   void for_pages(const Layout& layout, auto&& visit) const {

@@ -16,15 +16,31 @@ Ticket Transfers::enqueue(Route route, PageId source, PageId destination) {
   return ticket;
 }
 
-Ticket Transfers::copy(PageId source, PageId destination) {
-  bool from_device = source != destination && pages_[source].readable_on_device();
-  Ticket ticket =
-      enqueue(from_device ? Route::kDeviceToDevice : Route::kHostToDevice, source, destination);
+Ticket Transfers::fill(Route route, PageId source, PageId destination) {
+  Ticket ticket = enqueue(route, source, destination);
   pages_[destination].filling = true;
   pages_[destination].pending = ticket;
-  pages_.mark_busy(source, from_device ? kDevice : kHost, 1);
+  pages_.mark_busy(source, route == Route::kHostToDevice ? kHost : kDevice, 1);
   pages_.mark_busy(destination, kDevice, 1);
   return ticket;
+}
+
+Ticket Transfers::copy(PageId source, PageId destination) {
+  bool from_device = source != destination && pages_[source].readable_on_device();
+  return fill(from_device ? Route::kDeviceToDevice : Route::kHostToDevice, source, destination);
+}
+
+void Transfers::count_spare(PageId id, int change) {
+  pages_.counters[kDevice][pages_[id].group].spares += change;
+  zeroing_bytes_ += change * pages_.pools[kDevice].stride(pages_[id].group);
+}
+
+void Transfers::zero(PageId id, bool spare) {
+  fill(Route::kZerosToDevice, id, id);
+  if (!spare) return;
+  pages_[id].spare = true;
+  count_spare(id, 1);
+  pages_.unpin(id);
 }
 
 void Transfers::copy_to_host(PageId id) {
@@ -61,6 +77,7 @@ void Transfers::finish(Ticket ticket, bool succeeded) {
   const Route route = transfer.route;
   --counts_[static_cast<int>(route)];
   failures_ += !succeeded;
+  if (route == Route::kZerosToDevice) zeroings_failed_ = succeeded ? 0 : zeroings_failed_ + 1;
   for (auto [source, destination] : transfer.pages) {
     Page& page = pages_[destination];
     if (route == Route::kDeviceToHost) {
@@ -72,6 +89,8 @@ void Transfers::finish(Ticket ticket, bool succeeded) {
         pages_.withdraw(destination);
       }
       page.filling = false;
+      page.foreign = !succeeded;
+      if (page.spare) count_spare(destination, -1);
       if (route == Route::kDeviceToDevice) pages_.write_queue.push(destination);
     } else if (route == Route::kDeviceToStore) {
       storing_bytes_ -= pages_.bytes(source);

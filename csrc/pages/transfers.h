@@ -12,6 +12,7 @@ enum class Route {
   kDeviceToDevice,
   kDeviceToHost,
   kHostToDevice,
+  kZerosToDevice,  // Over a slot's whole stride, after which any group may have it.
   kDeviceToStore,
   kHostToStore,
   kOutside,  // A forward pass, a store's read or a hand-off: the books only hold its device pages.
@@ -21,7 +22,7 @@ struct Transfer {
   Route route;
   std::vector<std::pair<PageId, PageId>> pages;  // Source and destination; the same in a move.
 
-  bool is_copy() const { return route <= Route::kHostToDevice; }
+  bool is_copy() const { return route <= Route::kZerosToDevice; }
   Tier from() const {
     return route == Route::kHostToDevice || route == Route::kHostToStore ? kHost : kDevice;
   }
@@ -41,6 +42,8 @@ class Transfers {
   }
   // Into the device slot of `destination`, from the nearest copy of `source`.
   Ticket copy(PageId source, PageId destination);
+  // Zeroes a pinned page's device slot. A `spare` is unpinned, and is freed when that ends.
+  void zero(PageId id, bool spare);
   // Into the page's new host slot. The caller has marked its device slot busy.
   void copy_to_host(PageId id);
   // The copies queued since the last call, a batch for each route, for the caller to start.
@@ -56,6 +59,10 @@ class Transfers {
   bool host_busy() const { return count(Route::kDeviceToHost) || count(Route::kHostToDevice); }
   // On the device, being read by a store.
   int64_t storing_bytes() const { return storing_bytes_; }
+  // Of the slots that will be free once they are zero.
+  int64_t zeroing_bytes() const { return zeroing_bytes_; }
+  // Zeroing is tried again after a failure, so the caller must give up on a device that never can.
+  bool cannot_zero() const { return zeroings_failed_ >= 64; }
   uint64_t failures() const { return failures_; }
   // Adds its references to `expected`, for an audit.
   void recount(std::span<Page> expected) const;
@@ -65,6 +72,8 @@ class Transfers {
 
   int count(Route route) const { return counts_[static_cast<int>(route)]; }
   Ticket open(Route route);
+  Ticket fill(Route route, PageId source, PageId destination);
+  void count_spare(PageId id, int change);
   Ticket enqueue(Route route, PageId source, PageId destination);
 
   PageDirectory& pages_;
@@ -73,7 +82,8 @@ class Transfers {
   Ticket joinable_[kRoutes] = {};  // The batch that further copies join.
   int counts_[kRoutes] = {};
   uint32_t last_ticket_ = 0;
-  int64_t storing_bytes_ = 0;
+  int64_t storing_bytes_ = 0, zeroing_bytes_ = 0;
+  int zeroings_failed_ = 0;  // In a row.
   uint64_t failures_ = 0;
 };
 

@@ -1,4 +1,5 @@
 // The books' settings, errors, tiers and events.
+#include "kinds/kinds.h"
 #include "python/core.h"
 
 namespace kvflow {
@@ -19,6 +20,12 @@ nb::list event_list(const std::vector<BlockEvent>& events) {
   return listed;
 }
 
+std::shared_ptr<LayerKind> kind_of(int window, int sinks, bool recurrent) {
+  if (recurrent) return std::make_shared<RecurrentState>();
+  if (window) return std::make_shared<SlidingWindow>(window, sinks);
+  return std::make_shared<FullAttention>();
+}
+
 void bind_settings(nb::module_& module) {
   nb::enum_<Outcome>(module, "Outcome")
       .value("DONE", Outcome::kDone)
@@ -33,10 +40,12 @@ void bind_settings(nb::module_& module) {
       .def("__init__", [](Group* self, int64_t page_bytes, int window, int sinks, bool recurrent) {
         new (self) Group{page_bytes, kind_of(window, sinks, recurrent)};
       });
-  nb::class_<Geometry>(module, "Geometry").def(nb::init<int, int64_t, std::vector<int>>());
+  nb::class_<Geometry>(module, "Geometry")
+      .def(nb::init<int, int64_t, std::vector<int>>())
+      .def_static("partitioned", &Geometry::partitioned);
   nb::class_<Settings>(module, "Settings")
-      .def(
-          nb::init<int, int, std::vector<Group>, Geometry, Geometry, int64_t, bool, std::string>());
+      .def(nb::init<int, int, std::vector<Group>, Geometry, Geometry, int64_t, bool, std::string,
+                    bool>());
 }
 
 void bind_tiers(nb::class_<Books>& books) {
@@ -58,8 +67,9 @@ void bind_tiers(nb::class_<Books>& books) {
       .def("usage",
            [](const Books& self, Tier tier, int group) {
              const Counters& counted = self.pages.counters[tier].at(group);
-             return nb::make_tuple(self.pages.pools[tier].used(group), counted.in_use,
-                                   counted.evictions, counted.eviction_age, counted.copied_in);
+             return nb::make_tuple(self.pages.pools[tier].used(group) - counted.spares,
+                                   counted.in_use - counted.spares, counted.evictions,
+                                   counted.eviction_age, counted.copied_in);
            })
       .def("start_events", [](Books& self) { self.pages.events.set_active(true); })
       .def("stop_events", [](Books& self) { self.pages.events.set_active(false); })

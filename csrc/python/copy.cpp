@@ -106,6 +106,12 @@ void bind_cuda(nb::module_ module) {
           },
           WithoutGil())
       .def(
+          "zero",
+          [](CudaCopier& self, Ticket ticket, const SpanArray& spans) {
+            return self.zero(ticket, spans_of(spans));
+          },
+          WithoutGil())
+      .def(
           "fence",
           [](CudaCopier& self, Ticket ticket, uintptr_t stream) {
             return self.fence(ticket, stream_of(stream));

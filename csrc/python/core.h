@@ -10,7 +10,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "books/books.h"
-#include "kinds/kinds.h"
 
 namespace nanobind::detail {
 
@@ -61,12 +60,6 @@ auto to_array(std::vector<Item> items, size_t columns = 0) {
   return nb::ndarray<nb::numpy, T>(reinterpret_cast<T*>(kept->data()), columns ? 2 : 1, shape,
                                    owner)
       .cast();
-}
-
-inline std::shared_ptr<LayerKind> kind_of(int window, int sinks, bool recurrent) {
-  if (recurrent) return std::make_shared<RecurrentState>();
-  if (window) return std::make_shared<SlidingWindow>(window, sinks);
-  return std::make_shared<FullAttention>();
 }
 
 inline std::string text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

@@ -29,9 +29,10 @@ void keep_loaded(Books& books, Sequence& sequence,
 
 void bind_requests(nb::module_& module, nb::class_<Books>& books) {
   nb::class_<Sequence>(module, "Sequence")
-      .def_prop_ro(
+      .def_prop_rw(
           "scope",
-          [](const Sequence& self) { return nb::bytes(self.scope.data(), self.scope.size()); })
+          [](const Sequence& self) { return nb::bytes(self.scope.data(), self.scope.size()); },
+          [](Sequence& self, nb::bytes scope) { self.set_scope(text(scope)); })
       .def_ro("prompt_length", &Sequence::prompt_length)
       .def_ro("max_committed", &Sequence::max_committed)
       .def_ro("committed", &Sequence::committed)
@@ -92,10 +93,7 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
       .def("admit_from_host", on(&Books::admission, &Admission::admit_from_host))
       .def("arrive", on(&Books::admission, &Admission::arrive))
       .def("keep_loaded", &keep_loaded)
-      .def("salvage", &keep_loaded)
-      .def("lend", [](Books& self, Sequence& sequence) {
-        return self.sequences.hold_pages(sequence, false);
-      });
+      .def("in_the_way", on(&Books::sequences, &Sequences::in_the_way));
 }
 
 }  // namespace kvflow

@@ -81,6 +81,14 @@ void supply(Books& books, const RowList& list, nb::handle starts, nb::handle cou
                      read_step_tokens(source, read));
 }
 
+// Until its pages are filled, its caller may be writing through every entry.
+nb::object page_table(const Books& books, const Sequence& sequence, int group) {
+  std::vector<Slot> slots = sequence.holdings.at(group).slots;
+  if (books.null_page_written && sequence.filled)
+    std::ranges::replace(slots, 0, sequence.holdings[group].stand_in());
+  return to_array<const int32_t>(std::move(slots));
+}
+
 }  // namespace
 
 void bind_steps(nb::module_& module, nb::class_<Books>& books) {
@@ -104,10 +112,11 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
 
   nb::class_<KernelTables>(module, "KernelTables")
       .def("__init__",
-           [](KernelTables* self, int group, bool recurrent, int block_tokens, bool packed,
+           [](KernelTables* self, const Books& books, int group, bool packed,
               std::array<int64_t, 3> limit) {
-             new (self) KernelTables(group, kind_of(0, 0, recurrent), block_tokens, packed,
-                                     {limit[0], limit[1], limit[2]});
+             new (self)
+                 KernelTables(group, books.layout.groups.at(group).kind, books.layout.block_tokens,
+                              packed, {limit[0], limit[1], limit[2]});
            })
       .def("offsets",
            [](const KernelTables& self) {
@@ -117,10 +126,10 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
              return offsets;
            })
       .def("update", [](KernelTables& self, const RowList& rows,
-                        nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> buffer) {
+                        nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> buffer, bool stand_ins) {
         if (static_cast<int64_t>(buffer.size()) < self.offset(KernelTables::kEnd))
           throw InvalidArgument("the tables' buffer is too small");
-        return to_array<int64_t>(self.update(rows.rows, buffer.data()), 2);
+        return to_array<int64_t>(self.update(rows.rows, buffer.data(), stand_ins), 2);
       });
 
   module.def(
@@ -138,6 +147,8 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
   books.def("reserve", &reserve, nb::arg(), nb::arg().none())
       .def("commit", &commit, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
       .def("advance", &advance, nb::arg(), nb::arg().none(), nb::arg())
+      .def("page_table", &page_table)
+      .def_rw("null_page_written", &Books::null_page_written)
       .def("supply", &supply, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("snapshot_position", on(&Books::publisher, &Publisher::snapshot_position));
 }

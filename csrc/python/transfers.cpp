@@ -8,16 +8,46 @@ nb::object key_array(std::vector<Key> keys) {
   return to_array<uint8_t>(std::move(keys), sizeof(Key));
 }
 
-nb::tuple range_arrays(const std::vector<PageRange>& ranges) {
+nb::tuple range_arrays(const Books& books, const std::vector<KeyedPage>& pages,
+                       Tier tier = kDevice) {
   std::vector<Key> keys;
   std::vector<uint64_t> offsets, sizes;
-  for (const PageRange& range : ranges) {
-    keys.push_back(range.key);
-    offsets.push_back(range.offset);
-    sizes.push_back(range.bytes);
+  for (auto [key, id] : pages) {
+    keys.push_back(key);
+    offsets.push_back(books.pages.offset(id, tier));
+    sizes.push_back(books.pages.bytes(id));
   }
   return nb::make_tuple(key_array(std::move(keys)), to_array<uint64_t>(std::move(offsets)),
                         to_array<uint64_t>(std::move(sizes)));
+}
+
+// Keys, and the group and slot of each.
+nb::tuple slot_arrays(const Books& books, const std::vector<KeyedPage>& pages,
+                      Tier tier = kDevice) {
+  std::vector<Key> keys;
+  std::vector<std::array<int32_t, 2>> slots;
+  for (auto [key, id] : pages) {
+    keys.push_back(key);
+    slots.push_back({books.pages[id].group, books.pages[id].slot[tier]});
+  }
+  return nb::make_tuple(key_array(std::move(keys)), to_array<int32_t>(std::move(slots), 2));
+}
+
+nb::list take_orders(Books& books) {
+  const PageDirectory& pages = books.pages;
+  nb::list batches;
+  for (Ticket ticket : books.transfers.take_queued()) {
+    const Transfer& transfer = books.transfers[ticket];
+    const bool zeros = transfer.route == Route::kZerosToDevice;
+    std::vector<std::array<int32_t, 3>> orders;
+    for (auto [source, destination] : transfer.pages) {
+      orders.push_back({pages[source].group, zeros ? kNoSlot : pages[source].slot[transfer.from()],
+                        pages[destination].slot[transfer.to()]});
+    }
+    int route = static_cast<int>(zeros ? Route::kDeviceToDevice : transfer.route);
+    batches.append(nb::make_tuple(ticket, route, to_array<int32_t>(std::move(orders), 3)));
+  }
+  return batches;
 }
 
 nb::list take_copies(Books& books, uint64_t device, uint64_t host) {
@@ -29,32 +59,35 @@ nb::list take_copies(Books& books, uint64_t device, uint64_t host) {
     const Tier from = transfer.from(), to = transfer.to();
     std::vector<std::array<uint64_t, 3>> spans;
     uint64_t total = 0;
+    const bool zeros = transfer.route == Route::kZerosToDevice;
     for (auto [source, destination] : transfer.pages) {
-      uint64_t bytes = pages.bytes(source);
+      uint64_t bytes =
+          zeros ? pages.pools[kDevice].stride(pages[source].group) : pages.bytes(source);
       spans.push_back({base[from] + pages.offset(source, from),
                        base[to] + pages.offset(destination, to), bytes});
       total += bytes;
     }
-    batches.append(nb::make_tuple(ticket, static_cast<int>(transfer.route),
+    batches.append(nb::make_tuple(ticket, zeros ? -1 : static_cast<int>(transfer.route),
                                   to_array<uint64_t>(std::move(spans), 3), total));
   }
   return batches;
 }
 
-nb::object take_unstored(Books& books, int64_t max_bytes) {
+template <auto arrays>
+nb::object take_writes(Books& books, int64_t max_bytes) {
   Ticket ticket = books.transfers.take_unstored(max_bytes);
   if (ticket == kNoTicket) return nb::none();
   const PageDirectory& pages = books.pages;
   const Transfer& transfer = books.transfers[ticket];
-  std::vector<PageRange> ranges;
+  std::vector<KeyedPage> keyed;
   std::vector<uint64_t> depths;
   std::vector<double> times;
   for (auto [id, same] : transfer.pages) {
-    ranges.push_back({books.keys.page_key(id), pages.offset(id, transfer.from()), pages.bytes(id)});
+    keyed.push_back({books.keys.page_key(id), id});
     depths.push_back(pages.tree[pages[id].node].depth);
     times.push_back(double{pages[id].used_at} - pages.policy->page_lag(id));
   }
-  return nb::make_tuple(ticket, transfer.from() == kHost, range_arrays(ranges),
+  return nb::make_tuple(ticket, transfer.from(), arrays(books, keyed, transfer.from()),
                         to_array<double>(std::move(times)), to_array<uint64_t>(std::move(depths)));
 }
 
@@ -83,7 +116,18 @@ void bind_transfers(nb::class_<Books>& books) {
       .def("running", on(&Books::transfers, &Transfers::running))
       .def("finish", &Books::finish)
       .def("take_copies", &take_copies)
-      .def("take_unstored", &take_unstored)
+      .def("take_unstored", &take_writes<range_arrays>)
+      .def("take_writes", &take_writes<slot_arrays>)
+      .def("take_orders", &take_orders)
+      .def_prop_ro("cannot_zero", on(&Books::transfers, &Transfers::cannot_zero))
+      .def("slots_to_load",
+           [](Books& self, Sequence& sequence) {
+             return slot_arrays(self, self.keys.pages_to_load(sequence));
+           })
+      .def("own_slots",
+           [](Books& self, Sequence& sequence, nb::bytes secret, int tokens) {
+             return slot_arrays(self, self.keys.own_pages(sequence, text(secret), tokens));
+           })
       .def("disk_lags", &disk_lags)
       .def("set_disk_size",
            [](Books& self, int64_t bytes) { self.pages.policy->set_disk_bytes(bytes); })
@@ -95,11 +139,11 @@ void bind_transfers(nb::class_<Books>& books) {
            })
       .def("pages_to_load",
            [](Books& self, Sequence& sequence) {
-             return range_arrays(self.keys.pages_to_load(sequence));
+             return range_arrays(self, self.keys.pages_to_load(sequence));
            })
       .def("own_pages",
            [](Books& self, Sequence& sequence, nb::bytes secret, int tokens) {
-             return range_arrays(self.keys.own_pages(sequence, text(secret), tokens));
+             return range_arrays(self, self.keys.own_pages(sequence, text(secret), tokens));
            })
       .def("fingerprint", [](Books& self, Sequence& sequence) {
         return nb::bytes(self.keys.fingerprint(sequence).data(), sizeof(Key));

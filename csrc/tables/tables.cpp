@@ -54,18 +54,20 @@ void KernelTables::note(Field field, int64_t begin, int64_t end) {
 }
 
 void KernelTables::update_pages(const Sequence* sequence, Seen& seen, int64_t start, int size,
-                                int32_t* pages) {
+                                int32_t* pages, bool stand_ins) {
   Seen now{0, 0, start, size};
   if (sequence) {
     const Holding& holding = sequence->holdings[group_];
     now.serial = sequence->serial, now.changes = holding.changes;
+    if (stand_ins) now.stand_in = holding.stand_in();
     auto copy = [&](int begin, int end) {
       end = std::min(end, size);
       if (begin >= end) return;
-      std::copy(&holding.slots[begin], holding.slots.data() + end, pages + start + begin);
+      std::replace_copy(&holding.slots[begin], holding.slots.data() + end, pages + start + begin, 0,
+                        now.stand_in);
       note(kPages, start + begin, start + end);
     };
-    if (seen.serial == now.serial && seen.start == start &&
+    if (seen.serial == now.serial && seen.start == start && seen.stand_in == now.stand_in &&
         now.changes - seen.changes <= Holding::kRemembered) {
       for (uint64_t change = seen.changes; change < now.changes; ++change) {
         auto [begin, end] = holding.changed[change % Holding::kRemembered];
@@ -83,7 +85,8 @@ void KernelTables::update_pages(const Sequence* sequence, Seen& seen, int64_t st
   seen = now;
 }
 
-std::vector<std::array<int64_t, 2>> KernelTables::update(Rows rows, uint8_t* buffer) {
+std::vector<std::array<int64_t, 2>> KernelTables::update(Rows rows, uint8_t* buffer,
+                                                         bool stand_ins) {
   Size size = measure(rows, group_);
   if (size.rows > limit_.rows || size.tokens > limit_.tokens || size.blocks > limit_.blocks) {
     throw InvalidArgument("the batch has outgrown its tables");
@@ -110,7 +113,7 @@ std::vector<std::array<int64_t, 2>> KernelTables::update(Rows rows, uint8_t* buf
       for (int position = sequence->committed; position < length;) positions[token++] = position++;
     }
     update_pages(sequence, seen_[row], packed_ ? entries : row * limit_.blocks, table_size,
-                 narrow(kPages));
+                 narrow(kPages), stand_ins);
     narrow(kLengths)[row] = length;
     narrow(kLastPageLengths)[row] = length ? (length - 1) % block_tokens_ + 1 : 0;
     narrow(kQueryStarts)[row + 1] = token;

@@ -28,8 +28,8 @@ class KernelTables {
   static Size measure(Rows rows, int group);
   int64_t offset(Field field) const { return offsets_[field]; }
   // Rows and tokens past the batch's point at the null page. Returns the offset and size of each
-  // range of `buffer` that changed, in bytes.
-  std::vector<std::array<int64_t, 2>> update(Rows rows, uint8_t* buffer);
+  // range of `buffer` that changed, in bytes. With `stand_ins`, no stale block does.
+  std::vector<std::array<int64_t, 2>> update(Rows rows, uint8_t* buffer, bool stand_ins);
 
  private:
   // What a row's pages in the buffer were copied from.
@@ -37,9 +37,11 @@ class KernelTables {
     uint64_t serial = 0, changes = 0;
     int64_t start = 0;
     int size = 0;
+    Slot stand_in = 0;
   };
 
-  void update_pages(const Sequence* sequence, Seen& seen, int64_t start, int size, int32_t* pages);
+  void update_pages(const Sequence* sequence, Seen& seen, int64_t start, int size, int32_t* pages,
+                    bool stand_ins);
   void note(Field field, int64_t begin, int64_t end);
 
   int group_;

@@ -18,6 +18,8 @@ from kvflow.runtime.room import DEVICE, HOST
 from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Signal
 
+_ZEROS = -1  # In place of a route.
+
 
 @attrs.define
 class Traffic:
@@ -36,6 +38,7 @@ class Copies:
         self._clock, self._progress = clock, progress
         self._ends: dict[int, Signal] = defaultdict(Signal)
         self.traffic = [Traffic() for _ in Route]
+        self._zeroing = Traffic()
         self.on_work: list[Callable[[], None]] = []
         """The parts that take the books' other work: writes for the stores, and events."""
         progress.followers.append(self.flush)
@@ -50,7 +53,12 @@ class Copies:
             for ticket, route, spans, size in batches:
                 account = partial(self._account, ticket, route, size, self._clock.now())
                 try:
-                    if shard.device.copy(Route(route), spans, partial(self._copied, account)):
+                    done = partial(self._copied, account)
+                    if route == _ZEROS:
+                        started = shard.zeros.write(spans[:, 1], spans[:, 2], done)
+                    else:
+                        started = shard.device.copy(Route(route), spans, done)
+                    if started:
                         continue
                     account(None)
                 except DeviceError as error:
@@ -63,15 +71,17 @@ class Copies:
     def _account(
         self, ticket: int, route: int, size: int, started: float, error: DeviceError | None
     ) -> None:
-        traffic = self.traffic[route]
+        traffic = self._zeroing if route == _ZEROS else self.traffic[route]
         traffic.seconds += self._clock.tell_books() - started
         if error is None:
             traffic.bytes += size
         else:
             traffic.errors += 1
-            name = Route(route).name.lower()
+            name = "zeros" if route == _ZEROS else Route(route).name.lower()
             log.warning("copy failed", route=name, bytes=size, error=str(error))
         self.finish(ticket, error is None)
+        if error and self._books.cannot_zero:
+            self._gate.fail(error)
 
     def _copied(
         self, account: Callable[[DeviceError | None], None], error: DeviceError | None

@@ -69,6 +69,7 @@ class Room:
             min(chunk_bytes, device.size // 8),
             has_stores,
             config.eviction,
+            getattr(config.device, "name", config.device) != "meta",
         )
 
     def geometry(self, tier: int) -> Geometry:

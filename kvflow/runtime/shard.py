@@ -10,6 +10,7 @@ import anyio
 from kvflow.config import Config
 from kvflow.devices.device import Device, Memory, Stream
 from kvflow.devices.selection import select_device
+from kvflow.devices.zeros import Zeros
 from kvflow.layout.groups import Layout
 from kvflow.runtime.room import DEVICE
 from kvflow.stores.chain import StoreChain
@@ -23,6 +24,7 @@ class Shard:
         named = config.device
         self.device: Device = select_device(named) if isinstance(named, str) else named
         self.memories: dict[int, Memory] = {}
+        self.zeros = Zeros(self.device)
         self.stores = StoreChain(
             self.device,
             stores,
@@ -58,6 +60,7 @@ class Shard:
             await anyio.to_thread.run_sync(work)
 
     def _close_memories(self) -> None:
+        self.zeros.close()
         for memory in self.memories.values():
             memory.close()
 

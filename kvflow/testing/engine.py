@@ -18,10 +18,19 @@ from kvflow.layout.scope import Media
 from kvflow.manager import KVCacheManager
 from kvflow.model import Attention, LatentAttention, Recurrent
 from kvflow.runtime.origins import Salt
+from kvflow.testing.device import GARBAGE
 from kvflow.testing.pool_bytes import PoolBytes
 
 Hashes = NDArray[np.uint64]
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+# A value's width, and the bits that are all set in a NaN or an infinity.
+_NOT_FINITE = {
+    "float32": ("u4", 0x7F800000),
+    "float16": ("u2", 0x7C00),
+    "bfloat16": ("u2", 0x7F80),
+    "float8_e4m3fn": ("u1", 0x7F),
+    "float8_e5m2": ("u1", 0x7C),
+}
 
 
 class WrongBytesError(KVFlowError, AssertionError):
@@ -63,11 +72,29 @@ class _Buffer:
         return words.view(np.uint8)[:, :size].reshape(len(hashes), *shape)
 
 
+def _holds_foreign_nan(rows: NDArray[np.uint8], dtype: str) -> bool:
+    """Whether a row is not finite, and is no `content` either, whose bytes are arbitrary."""
+    if dtype not in _NOT_FINITE:
+        return False
+    width, bits = _NOT_FINITE[dtype]
+
+    def items(dtype: str) -> NDArray[Any]:
+        whole = rows.shape[1] - rows.shape[1] % np.dtype(dtype).itemsize
+        return np.ascontiguousarray(rows[:, :whole]).view(dtype)
+
+    content = (np.diff(items("u8")) == _ODD).all(axis=1)
+    if rows.shape[1] < 16:  # Too short to recognise, so only a torn load shows.
+        content = (rows != GARBAGE).any(axis=1) | (rows.shape[1] < 4)
+    return bool((items(width)[~content] & bits == bits).any())
+
+
 class FakeEngine:
     """Writes and checks every byte of every layer, through `pool` and the public tables.
 
     `tokens` always starts at the prompt's first token, and `scope` is the request's salt, adapter
     and media. It works out for itself what a window needs, so it checks the manager's sums.
+
+    As tiled kernels do, it reads every page that a table names whole, and fails on a NaN there.
     """
 
     def __init__(self, manager: KVCacheManager) -> None:
@@ -177,6 +204,8 @@ class FakeEngine:
             if start:
                 expected = buffer.content(hashes[start - 1 : start], pool.page_shape)
                 self._compare(buffer, cache, pool.read(table[:1]), expected, np.array([start - 1]))
+            else:
+                self._check_masked(buffer, cache, pool.read(table[:1]), "float32")
             if (end := len(hashes) if accepted is None else start + accepted) > start:
                 pool.write(table[:1], buffer.content(hashes[end - 1 : end], pool.page_shape))
             return
@@ -195,6 +224,12 @@ class FakeEngine:
         expected = buffer.content(hashes[positions], by_token.shape[2:])
         old = int(np.searchsorted(positions, start))
         self._compare(buffer, cache, by_token[rows[:old], offsets[:old]], expected[:old], positions)
+        masked = np.ones(by_token.shape[:2], np.bool_)
+        masked[rows, offsets] = False
+        self._check_masked(buffer, cache, by_token[masked], pool.dtype)
+        if len(stale := np.setdiff1d(table[: blocks[-1]], pages)):
+            whole = np.moveaxis(self._pool(buffer, stale).read(stale), self._token_axis(spec), 1)
+            self._check_masked(buffer, cache, np.concatenate(list(whole)), pool.dtype)
         if old < len(positions):
             by_token[rows[old:], offsets[old:]] = expected[old:]
             pool.write(pages[rows[old] :], data[rows[old] :])
@@ -203,6 +238,17 @@ class FakeEngine:
         if isinstance(spec, LatentAttention):
             return 1
         return 2 if self._manager.config.layout == "NHD" else 3
+
+    def _check_masked(
+        self, buffer: _Buffer, cache: Cache, rows: NDArray[np.uint8], dtype: str
+    ) -> None:
+        """A kernel multiplies these by zero."""
+        if rows.any() and _holds_foreign_nan(rows.reshape(len(rows), -1), dtype):
+            layer = f"{'draft ' * buffer.draft}layer {buffer.layer}"
+            raise WrongBytesError(
+                f"{cache!r} read a NaN that {layer} did not write, in a masked part of a page; "
+                "something wrote outside its own slots"
+            )
 
     def _compare(
         self,

@@ -15,6 +15,7 @@ class PoolBytes:
 
     def __init__(self, view: Any) -> None:
         self._view = view
+        self.dtype: str = view.dtype
         self.pages = view.shape[0]
         self.page_shape = (*view.shape[1:-1], view.shape[-1] * DTYPE_BITS[view.dtype] // 8)
         self._on_gpu = hasattr(view, "__cuda_array_interface__")

@@ -12,13 +12,17 @@ FULL, STATE = core.Group(PAGE, core.FullAttention()), core.Group(PAGE, core.Recu
 WINDOW = core.Group(PAGE, core.SlidingWindow(6, 0))
 
 
-def books_of(*groups, pages=8, host_pages=0, stores=False):
+def books_of(*groups, pages=8, host_pages=0, stores=False, partitions=None, eviction="lru"):
     device, host = (core.Geometry(n, PAGE, [1] * len(groups)) for n in (pages + 1, host_pages))
-    return core.Books(core.Settings(BLOCK, 0, list(groups), device, host, 0, stores, "lru"))
+    if partitions:
+        device = core.Geometry.partitioned(partitions, PAGE)
+    ahead = 4 * PAGE if partitions else 0
+    settings = core.Settings(BLOCK, 0, list(groups), device, host, ahead, stores, eviction, True)
+    return core.Books(settings)
 
 
 def end_copies(books):
-    while batches := books.take_copies(0, 0):
+    while batches := books.take_orders():
         for ticket, *_ in batches:
             books.finish(ticket, True)
 
@@ -125,3 +129,88 @@ def test_pages_that_leave_memory_unwritten_are_counted():
     assert books.skipped_writes == 4
     books.clear()
     assert books.skipped_writes == 4
+
+
+def probe(books, first, length):
+    sequence = books.open(b"", list(range(first, first + length)), [], length, length)
+    found = books.probe(sequence, length)
+    books.release(sequence)
+    return found
+
+
+def sleep(books):
+    books.set_limit(DEVICE, 1)
+    done(books, lambda: books.vacate_end(DEVICE) and DONE)
+    books.audit()
+
+
+def test_a_slot_that_changes_group_is_ordered_zeroed_before_a_reserve_gets_it():
+    books = books_of(FULL, FULL, pages=2)
+    sequence = computed(books, [1])
+    first = [books.page_table(sequence, group)[0] for group in (0, 1)]
+    books.release(sequence)
+    books.clear()
+    sequence = computed(books, [2])
+    assert [books.page_table(sequence, group)[0] for group in (0, 1)] == first
+
+    books = books_of(FULL, STATE, pages=3)
+    readers = [admitted(books, [number]) for number in range(3)]
+    for reader in readers[1:]:
+        books.release(reader)
+    assert books.reserve(core.Rows(readers[:1]), 1) is core.Outcome.BUSY
+    [(ticket, route, orders)] = books.take_orders()
+    assert (route, orders.tolist()) == (0, [[0, -1, 3]])
+    books.finish(ticket, True)
+    assert books.reserve(core.Rows(readers[:1]), 1) is DONE
+
+
+@pytest.mark.parametrize("eviction", ["lru", "adaptive"])
+def test_emptying_the_device_keeps_the_heads_of_the_latest_prefixes(eviction):
+    books = books_of(FULL, pages=24, host_pages=10, eviction=eviction)
+    for first in (0, 100, 200):
+        serve(books, first, 32)
+    for _ in range(2):
+        sleep(books)
+        assert books.usage(DEVICE, 0)[0] == 0
+        books.set_limit(DEVICE, 25)
+        assert [probe(books, first, 32) for first in (0, 100, 200)] == [0, 8, 32]
+        books.release(admitted(books, list(range(200, 216))))
+        serve(books, 200, 32)
+
+
+def test_a_request_is_in_the_way_of_a_limit_that_its_slots_lie_past():
+    books = books_of(FULL)
+    low, high = (computed(books, list(range(first, first + 8))) for first in (0, 100))
+    books.set_limit(DEVICE, 3)
+    assert [books.in_the_way(one, DEVICE) for one in (low, high)] == [False, True]
+    assert not books.in_the_way(high, HOST)
+
+
+def test_a_new_scope_gives_new_keys():
+    books = books_of(FULL)
+    one, other = (books.open(scope, list(range(8)), [], 8, 8) for scope in (b"old", b"new"))
+    assert books.block_keys(one, 2).tolist() != books.block_keys(other, 2).tolist()
+    one.scope = b"new"
+    assert books.block_keys(one, 2).tolist() == books.block_keys(other, 2).tolist()
+
+
+@pytest.mark.parametrize("eviction", ["lru", "adaptive"])
+@pytest.mark.parametrize("host_pages", [0, 200])
+def test_each_partition_gives_up_only_its_own_slots(host_pages, eviction):
+    books = books_of(FULL, STATE, partitions=[41, 4], host_pages=host_pages, eviction=eviction)
+    assert [books.slack(more) for more in ([0, 0], [39, 0], [0, 4])] == [3, 1, -1]
+    sequence = books.open(b"", [1], [], 1, 1)
+    assert books.admit(sequence, [45, 5], 0) is core.Outcome.NO_ROOM
+    assert books.shortfall == 7
+    for first in range(0, 3000, 100):
+        sequence = computed(books, list(range(first, first + 10)))
+        assert 1 <= books.page_table(sequence, 1)[0] <= 3
+        assert set(books.page_table(sequence, 0)) <= set(range(1, 41))
+        books.release(sequence)
+        books.audit()
+    assert [books.usage(DEVICE, group)[0] for group in (0, 1)] == [40 if host_pages else 9, 3]
+    sleep(books)
+    assert books.slack([1, 0]) < 0
+    books.set_limit(DEVICE, 44)
+    assert probe(books, 2900, 10) == (10 if host_pages else 0)
+    serve(books, 5000, 160)

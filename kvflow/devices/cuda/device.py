@@ -146,6 +146,14 @@ class CudaDevice:
         workers.completions.expect(ticket, done)
         return True
 
+    def zero(self, spans: Spans, done: Done) -> bool:
+        workers = self._working()
+        ticket = workers.completions.new_ticket()
+        if status := workers.cuda.zero(ticket, spans):
+            raise self._gpu.error(status, "zeroing pages")
+        workers.completions.expect(ticket, done)
+        return True
+
     def fence(self, stream: Stream, done: Done) -> bool:
         workers = self._working()
         handle, ticket = stream_handle(stream), workers.completions.new_ticket()

@@ -1,5 +1,6 @@
 // A libcuda.so.1 for tests, and the controls that Python has over it.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -47,6 +48,7 @@ static_assert(same_call(&Driver::stream_synchronize, cuStreamSynchronize));
 static_assert(same_call(&Driver::stream_wait_event, cuStreamWaitEvent));
 static_assert(same_call(&Driver::launch_kernel, cuLaunchKernel));
 static_assert(same_call(&Driver::copy_one, cuMemcpyAsync));
+static_assert(same_call(&Driver::set_bytes, cuMemsetD8Async));
 static_assert(same_call(&Driver::copy_batch_12_8, copy_batch_12_8));
 static_assert(same_call(&Driver::copy_batch_13, copy_batch_13));
 static_assert(sizeof(BatchAttributes) == sizeof(CUmemcpyAttributes));

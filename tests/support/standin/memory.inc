@@ -156,9 +156,10 @@ ENTRY(cuMemsetD8Async, CUdeviceptr address, unsigned char value, size_t bytes, C
   };
   if (!valid()) return CUDA_ERROR_INVALID_VALUE;
   enqueue(*stream, {.valid = valid, .run = [=] {
-                      // Whole granules are zeroed by dropping them, so a huge pool stays untouched.
-                      const uint64_t head = std::min<uint64_t>(bytes, -address % kGranule);
-                      const uint64_t body = value ? 0 : (bytes - head) / kGranule * kGranule;
+                      // Whole pages are zeroed by dropping them, so a huge pool stays untouched.
+                      const uint64_t page = getpagesize();
+                      const uint64_t head = std::min<uint64_t>(bytes, -address % page);
+                      const uint64_t body = value ? 0 : (bytes - head) / page * page;
                       std::memset(pointer(address), value, head);
                       madvise(pointer(address + head), body, MADV_DONTNEED);
                       std::memset(pointer(address + head + body), value, bytes - head - body);
