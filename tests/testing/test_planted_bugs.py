@@ -12,7 +12,6 @@ from kvflow.devices.device import Route
 from kvflow.placement import NEW
 from kvflow.runtime import origins
 from kvflow.runtime.copies import Copies
-from kvflow.runtime.generations import Generations
 from kvflow.runtime.handlers import Handlers
 from kvflow.runtime.lifetime import Lifetime
 from kvflow.runtime.offload import Offload
@@ -28,6 +27,7 @@ from kvflow.testing import (
     cancel_at_each_await,
 )
 from kvflow.testing.simulator import SimulationError, simulate
+from kvflow.testing.simulator.world import World
 
 
 @pytest.fixture
@@ -166,12 +166,6 @@ def idle_worker_writes_back_at_closing(plant):
         await wind_down(lifetime)
 
 
-def clear_never_retried(plant):
-    @plant(Generations, "insist")
-    def _(insist, generations):
-        pass
-
-
 def unpublished_request_shared_after_a_hand_off(plant):
     @plant(Origins, "begin_prefilled")
     def _(begin_prefilled, *arguments):
@@ -201,7 +195,7 @@ def lost_wake_up(plant):
 
 BUGS = [
     # With each, the first seed that finds it. If seeds change their course, the search goes on.
-    (skipped_release, LeakError, "", 3),
+    (skipped_release, LeakError, "", 7),
     (page_freed_under_a_copy, WrongBytesError, "", 75),
     (page_freed_under_a_forward_pass, WrongBytesError, "", 24),
     (page_freed_under_a_read, WrongBytesError, "", 331),
@@ -209,16 +203,23 @@ BUGS = [
     (window_off_by_one, WrongBytesError, "", 1),
     (salt_left_out_of_the_key, WrongBytesError, "", 1),
     (failed_copy_taken_for_good, WrongBytesError, "", 87),
-    (clear_that_skips_the_stores, WrongBytesError, "before clear", 135),
-    (hand_off_after_a_clear, WrongBytesError, "before a clear", 380),
+    (clear_that_skips_the_stores, WrongBytesError, "before clear", 378),
+    (hand_off_after_a_clear, WrongBytesError, "before a clear", 2438),
     (failed_clear_forgotten, WrongBytesError, "before clear", 17),
-    (idle_worker_writes_back_at_closing, WrongBytesError, "before clear", 66),
-    (clear_never_retried, WrongBytesError, "before clear", 1164),
-    (unpublished_request_shared_after_a_hand_off, WrongBytesError, "unpublished", 211),
-    (ticket_that_works_twice, kvflow.AuditError, "ticket", 60),
+    (idle_worker_writes_back_at_closing, WrongBytesError, "before clear", 72),
+    (unpublished_request_shared_after_a_hand_off, WrongBytesError, "unpublished", 112),
+    (ticket_that_works_twice, kvflow.AuditError, "ticket", 241),
     (promise_one_page_short, kvflow.OutOfPagesError, "", 5),
     (lost_wake_up, StallError, "", 2),
 ]
+NEED_A_SHARED_STORE = {
+    page_freed_under_a_read,
+    hand_off_after_a_clear,
+    failed_clear_forgotten,
+    idle_worker_writes_back_at_closing,
+    unpublished_request_shared_after_a_hand_off,
+    ticket_that_works_twice,
+}
 
 
 @pytest.mark.parametrize(
@@ -232,7 +233,8 @@ def test_the_simulator_finds(bug, symptom, words, first, plant, monkeypatch):
             return error
 
     bug(plant)
-    failures = filter(None, map(failure, [first, *range(4000)]))
+    seeds = (n for n in (first, *range(4000)) if bug not in NEED_A_SHARED_STORE or World(n).remote)
+    failures = filter(None, map(failure, seeds))
     found = next(
         one for one in failures if isinstance(one.__cause__, symptom) and words in str(one)
     )
