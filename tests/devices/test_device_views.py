@@ -16,6 +16,15 @@ WIDTHS = {name: bits // 8 for name, bits in DTYPE_BITS.items() if bits >= 8}
 WIDTHS |= {"int32": 4, "int64": 8}
 
 
+def torch_that_shares(dtype):
+    torch = pytest.importorskip("torch")
+    try:
+        torch.empty(1, dtype=getattr(torch, dtype)).__dlpack__()
+    except (AttributeError, BufferError, RuntimeError):
+        pytest.skip(f"the DLPack of torch {torch.__version__} has no {dtype}")
+    return torch
+
+
 @pytest.fixture
 async def memory():
     async with opened("cpu") as device:
@@ -31,7 +40,7 @@ def test_numpy_writes_through_a_strided_view(memory, convert):
 
 @pytest.mark.parametrize(("dtype", "width"), WIDTHS.items())
 async def test_torch_sees_every_dtype_in_place(device_name, dtype, width):
-    torch = pytest.importorskip("torch")
+    torch = torch_that_shares(dtype)
     async with opened(device_name) as device:
         on_gpu = device_name != "cpu" and torch.cuda.is_available()
         memory = device.allocate(KIB) if on_gpu else device.allocate_host(KIB)
@@ -84,7 +93,7 @@ def test_an_impossible_view_is_refused(memory, layout):
 
 @pytest.mark.parametrize(("dtype", "width"), [*WIDTHS.items(), ("float64", 8)])
 def test_a_strided_torch_tensor_is_described_in_place(dtype, width):
-    torch = pytest.importorskip("torch")
+    torch = torch_that_shares(dtype)
     tensor = torch.empty(4, 6, dtype=getattr(torch, dtype))[1:, ::2]
     described = describe_tensor(tensor)
     assert (described.address, described.shape) == (tensor.data_ptr(), (3, 3))
