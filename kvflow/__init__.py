@@ -26,10 +26,19 @@ from kvflow.errors import (
     RequestTooLargeError,
     StoreError,
 )
-from kvflow.layout.scope import Media
+from kvflow.layout.scope import EncoderInput, Media
 from kvflow.lifecycle import State
 from kvflow.manager import KVCacheManager
-from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent
+from kvflow.model import (
+    Attention,
+    Buffer,
+    CrossAttention,
+    LatentAttention,
+    ModelSpec,
+    NoCache,
+    Recurrent,
+    SharedKV,
+)
 from kvflow.runner import Runner
 from kvflow.scheduler import Generation, Scheduler, SchedulerStats, Step
 from kvflow.stats import Stats
@@ -40,10 +49,13 @@ __all__ = [
     "Attention",
     "AuditError",
     "Batch",
+    "Buffer",
     "Cache",
     "Config",
     "ConfigError",
+    "CrossAttention",
     "DeviceError",
+    "EncoderInput",
     "EngineError",
     "Generation",
     "IndptrTables",
@@ -66,6 +78,7 @@ __all__ = [
     "Runner",
     "Scheduler",
     "SchedulerStats",
+    "SharedKV",
     "State",
     "Stats",
     "Step",

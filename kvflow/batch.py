@@ -222,6 +222,7 @@ class Batch:
         form: Literal["padded"] = ...,
         *,
         draft: bool = ...,
+        buffer: str | None = ...,
         on_device: bool = ...,
         stream: Stream = ...,
     ) -> PaddedTables: ...
@@ -233,6 +234,7 @@ class Batch:
         form: Literal["indptr"],
         *,
         draft: bool = ...,
+        buffer: str | None = ...,
         on_device: bool = ...,
         stream: Stream = ...,
     ) -> IndptrTables: ...
@@ -243,10 +245,11 @@ class Batch:
         form: str = "padded",
         *,
         draft: bool = False,
+        buffer: str | None = None,
         on_device: bool = False,
         stream: Stream = None,
     ) -> PaddedTables | IndptrTables:
-        """The reserved step's tables for `layer`, and for every layer of its group.
+        """The reserved step's tables for `layer` or its `buffer`, and for all else in its group.
 
         The next call for that group and form rewrites them in place. On the device they have the
         batch's full size, padded with the null page; with `max_rows`, their addresses never change.
@@ -255,34 +258,36 @@ class Batch:
             raise InvalidArgumentError(f'form must be "padded" or "indptr", not {form!r}')
         self._gate.check_open()
         check_running(self._requests, self._rows, "get the tables of")
-        group = self._room.layout.placement(layer, draft).group
+        group = self._room.layout.placement(layer, draft, buffer).group
         size = self._rows.measure(group)
-        buffer = self._buffer(group, form == "indptr", size)
+        kept = self._buffer(group, form == "indptr", size)
         if on_device:
             self._gate.check_thread()
-            tables = buffer.on_device(self._rows, self._stream_for(stream))
+            tables = kept.on_device(self._rows, self._stream_for(stream))
             self._keep(stream)
             return tables
-        return buffer.on_host(self._rows, size)
+        return kept.on_host(self._rows, size)
 
     def _buffer(self, group: int, packed: bool, size: list[int]) -> TableBuffer:
         buffer = self._buffers.get((group, packed))
         if buffer and all(map(int.__le__, size, buffer.limit)):
             return buffer
+        kind, block = self._room.layout.groups[group].kind, self._room.config.tokens_per_block
         if self._limit is None:
             least = buffer.limit if buffer else [1, 1, 1]
             limit = [
                 old if need <= old else need * 3 // 2 for old, need in zip(least, size, strict=True)
             ]
-        elif all(map(int.__le__, size, self._limit)):
-            limit = list(self._limit)
+            limit[2] = kind.table_length(limit[2], limit[2])
         else:
+            *limit, blocks = self._limit
+            encoded = self._room.config.model.max_encoder_length
+            limit.append(kind.table_length(blocks, -(-encoded // block) if encoded else blocks))
+        if not all(map(int.__le__, size, limit)):
             raise InvalidArgumentError(
                 f"this step has {size[1]} tokens and rows of up to {size[2]} blocks, but the batch "
-                f"holds {self._limit[1]} and {self._limit[2]}; raise its max_tokens or max_length"
+                f"holds {limit[1]} and {limit[2]}; raise its max_tokens or max_length"
             )
-        if self._room.layout.groups[group].recurrent:
-            limit[2] = 1
         grown = self._buffers[group, packed] = TableBuffer(
             self._room, self._device, group, packed, limit
         )

@@ -88,6 +88,11 @@ class Cache:
         return self._request.sequence.committed
 
     @property
+    def needs_encoder(self) -> bool:
+        """Whether its next forward pass must write all its cross-attention pages."""
+        return self._request.sequence.needs_encoder
+
+    @property
     def tier(self) -> str | None:
         """Where its pages are kept: `device`, `host` or `disk`. None if it holds none."""
         sequence = self._request.sequence
@@ -110,12 +115,14 @@ class Cache:
         )
         return request.room.by_group([0 if request.ended else pages for pages in more])
 
-    def page_table(self, layer: int, *, draft: bool = False) -> NDArray[np.int32]:
-        """One page per block, or the one state page. Valid until its next reserve or commit."""
+    def page_table(
+        self, layer: int, *, draft: bool = False, buffer: str | None = None
+    ) -> NDArray[np.int32]:
+        """One page per block, or the state's pages. Valid until its next reserve or commit."""
         request = self._request
         request.check_running("get the page table of")
-        room = request.room
-        return room.books.page_table(request.sequence, room.layout.placement(layer, draft).group)
+        group = request.room.layout.placement(layer, draft, buffer).group
+        return request.room.books.page_table(request.sequence, group)
 
     async def reserve(self, tokens: int, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past the committed ones."""

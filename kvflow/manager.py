@@ -17,7 +17,7 @@ from kvflow.errors import ConfigError, InvalidArgumentError
 from kvflow.events import MAX_BLOCKS, EventSource, EventStream
 from kvflow.graph import StateGraph
 from kvflow.layout.capacity import largest
-from kvflow.layout.scope import Media
+from kvflow.layout.scope import MediaItems
 from kvflow.lifecycle import State
 from kvflow.placement import Placements
 from kvflow.runtime.admission import Admission
@@ -140,7 +140,7 @@ class KVCacheManager:
         max_new_tokens: int = 0,
         salt: Salt = None,
         adapter: str | None = None,
-        media: Iterable[Media] = (),
+        media: MediaItems = (),
         max_reused_tokens: int | None = None,
         max_decode_tokens: int | None = None,
         prefilled: bool | str = False,
@@ -226,10 +226,12 @@ class KVCacheManager:
         parts = self._room, self._shard.device, self._steps, self._gate
         return Batch(*parts, caches, stream, max_rows, max_tokens, max_length)
 
-    def pool(self, layer: int, *, draft: bool = False, scales: bool = False) -> ArrayView:
-        """A zero-copy, writable DLPack view of a layer's pages, or of their scales."""
+    def pool(
+        self, layer: int, *, draft: bool = False, scales: bool = False, buffer: str | None = None
+    ) -> ArrayView:
+        """A writable DLPack view of a layer's pages or a `buffer`'s, or of their scales."""
         self._gate.check_open()
-        placement = self._room.layout.placement(layer, draft)
+        placement = self._room.layout.placement(layer, draft, buffer)
         part = placement.scales if scales else placement.values
         if part is None:
             raise InvalidArgumentError(f"layer {layer} has no scales; give it values_per_scale")
@@ -261,7 +263,7 @@ class KVCacheManager:
         *,
         salt: Salt = None,
         adapter: str | None = None,
-        media: Iterable[Media] = (),
+        media: MediaItems = (),
     ) -> int:
         """The `reused_tokens` that this prompt would get now. It pins and refreshes nothing."""
         self._gate.check()
@@ -280,7 +282,7 @@ class KVCacheManager:
         *,
         salt: Salt = None,
         adapter: str | None = None,
-        media: Iterable[Media] = (),
+        media: MediaItems = (),
     ) -> int:
         """Bring a prefix up to the device, if there is room to spare. Returns its tokens there."""
         self._gate.check()
@@ -296,7 +298,7 @@ class KVCacheManager:
         seconds: float | None = None,
         salt: Salt = None,
         adapter: str | None = None,
-        media: Iterable[Media] = (),
+        media: MediaItems = (),
     ) -> int:
         """Evict what memory holds of this prefix after all of a lower priority. Returns its tokens.
 

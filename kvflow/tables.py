@@ -18,13 +18,14 @@ Table = Any
 @attrs.frozen
 class _StepTables:
     write_slots: Table
-    """int64 per token: page * tokens_per_block + offset. In a recurrent layer, the state page."""
+    """int64 per token: page * tokens_per_block + offset. In a recurrent layer, the page for the
+    state after that token. In cross-attention, -1."""
     positions: Table
     """int64 per token."""
     query_starts: Table
     """int32, rows + 1: where each row's tokens begin."""
     lengths: Table
-    """int32 per row: its tokens, this step's included."""
+    """int32 per row: its tokens, this step's included. In cross-attention, its encoder's."""
 
 
 @attrs.frozen

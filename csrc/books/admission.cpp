@@ -13,7 +13,7 @@ bool Admission::fits(const Promise& promise, std::span<const Need> needs) {
     ++more[need.group];
     if (need.kind != Need::kShare) continue;
     const Page& page = pages[need.page];
-    shared[need.group] += page.users && layout.groups[need.group].full();
+    shared[need.group] += page.users && layout.groups[need.group].charged_once();
     if (pool.uniform() || !page.on_device()) continue;
     std::pair claim{pool.slab_of(need.group, page.slot[kDevice]), need.group};
     if (!pool.pinned_in(claim.first) && (slabs.empty() || slabs.back() != claim))
@@ -65,7 +65,7 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<c
     for (int group = 0; group < layout.size(); ++group) {
       const LayerKind& kind = layout.kind(group);
       Holding& holding = sequence.holdings[group];
-      holding.pages.assign(kind.table_length(layout.at(capacity)), kNoPage);
+      holding.pages.assign(kind.table_length(layout.at(capacity, sequence.encoder)), kNoPage);
       holding.slots.assign(holding.pages.size(), 0);
       holding.count = counts[group];
       holding.stale_end = kind.stale(layout.at(committed)).end;
@@ -116,9 +116,11 @@ void Admission::count_reuse(Sequence& sequence, const Hit& hit, std::span<const 
   sequence.reused = {};
   if (!hit.tokens) return;
   for (const Need& need : needs) {
+    const Group& group = layout.groups[need.group];
+    if (group.encoded() || (group.state() && need.index)) continue;
     uint8_t source = need.kind == Need::kLoad ? 2 : pages[need.page].on_device() ? 0 : 1;
     // Without full attention, most blocks have no page: the last one's stands for them.
-    int block = layout.groups[need.group].state() ? sources.size() - 1 : need.index;
+    int block = group.state() ? sources.size() - 1 : need.index;
     sources[block] = std::max(sources[block], source);
   }
   if (std::ranges::none_of(layout.groups, &Group::full)) std::ranges::fill(sources, sources.back());
@@ -137,14 +139,19 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
   needs.reserve((last + 1) * layout.size());
   std::vector<PageId> stolen;
   std::vector<Entry> to_load;
-  layout.for_live_entries(hit.tokens, hit.tokens, [&](const Entry& entry) {
+  const EncoderOutput encoder{sequence.encoder.length, hit.encoded};
+  layout.for_live_entries(layout.at(hit.tokens, encoder), hit.tokens, [&](const Entry& entry) {
     auto [group, index, block, written] = entry;
-    if (block < 0 || block > last) return needs.push_back({Need::kBlank, group, index, kNoPage});
-    NodeId node = node_of(block);
+    const bool encoded = encoder.length && layout.groups[group].encoded();
+    if (encoded ? !encoder.reused : block < 0 || block > last)
+      return needs.push_back({Need::kBlank, group, index, kNoPage});
+    NodeId node = !encoded                          ? node_of(block)
+                  : block < std::ssize(hit.encoder) ? hit.encoder[block]
+                                                    : kNoNode;
     PageId id = node == kNoNode ? kNoPage : pages.tree.page(node, group);
     if (!pages.usable(id)) {
       to_load.push_back(entry);
-      if (!layout.groups[group].state()) in_tree = std::min(in_tree, block);
+      if (!encoded && !layout.groups[group].state()) in_tree = std::min(in_tree, block);
       return needs.push_back({Need::kLoad, group, index, kNoPage});
     }
     bool copied = written && !sequence.read_only;
@@ -167,6 +174,7 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
     sequences.set_tip(sequence, kNoNode);
     return outcome;
   }
+  sequence.encoder = encoder;
   for (PageId id : stolen) pages.withdraw(id);
   if (state_node != kNoNode && layout.has_state()) sequence.snapshots.push_back(state_node);
   sequence.shared = hit.path.size() * layout.block_tokens;
@@ -201,7 +209,7 @@ Outcome Admission::admit_blank(Sequence& sequence, const Promise& promise) {
                      ? std::min(sequence.reserved + layout.extra_tokens, sequence.max_reserved)
                      : 0;
   std::vector<Need> needs;
-  layout.for_live_entries(sequence.committed, capacity, [&](const Entry& entry) {
+  layout.for_live_entries(sequence.position(layout), capacity, [&](const Entry& entry) {
     needs.push_back({Need::kBlank, entry.group, entry.index, kNoPage});
   });
   Outcome outcome = place(sequence, promise, needs, sequence.committed, capacity);
@@ -217,7 +225,10 @@ Outcome Admission::admit_fork(Sequence& child, Sequence& parent, const Promise& 
   int capacity = std::min({parent.blocks * layout.block_tokens,
                            parent.committed + layout.extra_tokens, child.max_reserved});
   std::vector<Need> needs;
-  layout.for_live_entries(parent.committed, capacity, [&](const Entry& entry) {
+  child.encoder = parent.encoder;
+  layout.for_live_entries(parent.position(layout), capacity, [&](const Entry& entry) {
+    if (layout.draft_state(entry))
+      return needs.push_back({Need::kBlank, entry.group, entry.index, kNoPage});
     needs.push_back({entry.written ? Need::kCopy : Need::kShare, entry.group, entry.index,
                      parent.holdings[entry.group].pages[entry.index]});
   });
@@ -240,7 +251,7 @@ Outcome Admission::admit_fork(Sequence& child, Sequence& parent, const Promise& 
 Outcome Admission::admit_from_host(Sequence& sequence, const Promise& promise) {
   std::vector<Need> needs;
   int capacity = sequence.blocks * layout.block_tokens;
-  layout.for_live_entries(sequence.committed, capacity, [&](const Entry& entry) {
+  layout.for_live_entries(sequence.position(layout), capacity, [&](const Entry& entry) {
     PageId id = sequence.holdings[entry.group].pages[entry.index];
     needs.push_back({Need::kShare, entry.group, entry.index, id});
   });
@@ -262,6 +273,10 @@ void Admission::keep_loaded(Sequence& sequence, std::span<const bool> loaded) {
   for (size_t i = 0; i < std::min(loaded.size(), sequence.to_load.size()); ++i) {
     if (loaded[i]) continue;
     const Entry& entry = sequence.to_load[i];
+    if (layout.groups[entry.group].encoded()) {
+      sequence.encoder_stored.clear();
+      continue;
+    }
     size_t index = entry.block * layout.size() + entry.group;
     if (index < sequence.stored.size()) sequence.stored[index] = false;
     good_blocks = std::min(good_blocks, entry.block);
@@ -276,6 +291,7 @@ void Admission::arrive(Sequence& sequence, bool filled) {
   sequence.filled |= filled;
   sequence.snapshot_due = layout.has_state() && !sequence.to_load.empty();
   sequence.to_load.clear();
+  publisher.publish_encoder(sequence);
   publisher.publish_blocks(sequence);
 }
 

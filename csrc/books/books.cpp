@@ -39,6 +39,7 @@ int Books::probe(const Sequence& sequence, int limit) const {
 int Books::keep(const Sequence& sequence, uint8_t priority, bool raise_only) {
   Hit hit = match(pages, sequence, sequence.known());
   if (hit.partial != kNoNode) hit.path.push_back(hit.partial);
+  hit.path.insert(hit.path.begin(), hit.encoder.begin(), hit.encoder.end());
   for (NodeId node : hit.path | std::views::reverse) {
     pages.set_priority(node, raise_only ? std::max(priority, pages.tree[node].priority) : priority);
   }
@@ -48,8 +49,10 @@ int Books::keep(const Sequence& sequence, uint8_t priority, bool raise_only) {
 void Books::clear() {
   for (const auto& sequence : sequences.all) {
     sequence->stored.clear();
+    sequence->encoder_stored.clear();
     // What has been computed so far may belong to the old weights, and so does all that follows it.
-    if (sequence->residence == Residence::kNowhere && !sequence->committed) continue;
+    if (sequence->residence == Residence::kNowhere && !sequence->position(layout).encoded())
+      continue;
     sequence->publishing = sequence->snapshot_due = false;
     sequence->tip = kNoNode;
     sequence->snapshots.clear();
@@ -75,8 +78,8 @@ void Books::audit() const {
     for (int group = 0; group < layout.size(); ++group) {
       const Holding& holding = sequence->holdings[group];
       const LayerKind& kind = layout.kind(group);
-      const Position at = layout.at(sequence->committed);
-      const bool grows = !layout.groups[group].state();
+      const Position at = sequence->position(layout);
+      const bool grows = !layout.groups[group].state() && !layout.groups[group].encoded();
       int count = 0;
       for (int block = 0; block < std::ssize(holding.pages); ++block) {
         PageId id = holding.pages[block];
@@ -88,7 +91,7 @@ void Books::audit() const {
         recounted.host_users += sequence->pinned_on_host;
         check(resident || pages[id].on_host(), "a suspended request's page is not on the host");
         if (!resident) continue;
-        demand[group] -= recounted.users++ && layout.groups[group].full();
+        demand[group] -= recounted.users++ && layout.groups[group].charged_once();
         check(holding.slots[block] == pages[id].slot[kDevice], "a page table is out of date");
         bool writable = block >= kind.first_written(at);
         check(
@@ -121,9 +124,9 @@ void Books::audit() const {
     for (PageId page : tree.pages(id)) {
       check(page == kNoPage || (pages[page].live && pages[page].node == id),
             "a node names a page that is not its own");
-      check(page != kNoPage || node.children || node.sequences,
-            "a leaf is kept that no hit could use");
     }
+    check(node.children || node.sequences || pages.complete(id),
+          "a leaf is kept that no hit could use");
   }
   check(nodes.size() == tree.size(), "a node has leaked");
   check(marks.size() == tree.marks.size(), "a media mark has leaked");

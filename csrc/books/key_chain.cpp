@@ -1,5 +1,7 @@
 #include "books/key_chain.h"
 
+#include "books/encoder_chain.h"
+
 namespace kvflow {
 namespace {
 
@@ -33,16 +35,36 @@ std::vector<Key> KeyChain::block_keys(Sequence& sequence, int blocks) const {
   return {keys.begin(), keys.begin() + std::max(blocks, 0) * layout.size()};
 }
 
+std::vector<Key> KeyChain::encoder_keys(const Sequence& sequence) const {
+  std::vector<Key> keys;
+  if (!sequence.encoder.length) return keys;
+  const EncoderChain encoder(layout, sequence);
+  Key key = sha256(encoder.scope.data(), encoder.scope.size());
+  for (int block = 0; block < encoder.blocks; ++block) {
+    key = pages.tree.marks.extend(key, encoder.tokens);
+    for (int group : layout.encoder_groups) keys.push_back(key_in_group(key, group));
+  }
+  return keys;
+}
+
 Key KeyChain::page_key(PageId id) const {
   return key_in_group(pages.tree.key(pages[id].node), pages[id].group);
 }
 
 std::vector<KeyedPage> KeyChain::pages_to_load(Sequence& sequence) const {
   std::vector<KeyedPage> found;
+  const std::vector<Key> encoded = encoder_keys(sequence);
+  const std::vector<int>& encoders = layout.encoder_groups;
   for (auto [group, index, block, written] : sequence.to_load) {
-    extend(sequence, block + 1);
+    Key key;
+    if (auto at = std::ranges::find(encoders, group); at != encoders.end()) {
+      key = encoded[block * encoders.size() + (at - encoders.begin())];
+    } else {
+      extend(sequence, block + 1);
+      key = key_in_group(sequence.keys[block + 1], group);
+    }
     PageId id = sequence.holdings[group].pages[index];
-    found.push_back({key_in_group(sequence.keys[block + 1], group), id});
+    found.push_back({key, id});
   }
   return found;
 }
@@ -51,9 +73,10 @@ std::vector<KeyedPage> KeyChain::own_pages(Sequence& sequence, const std::string
                                            int tokens) const {
   Key base = sha256(secret.data(), secret.size());
   std::vector<KeyedPage> found;
-  layout.for_live_entries(sequence.committed, tokens, [&](const Entry& entry) {
+  const bool in_step = std::min(tokens, sequence.reserved) > sequence.committed;
+  layout.for_live_entries(sequence.position(layout), tokens, [&](const Entry& entry) {
     const auto& held = sequence.holdings[entry.group].pages;
-    if (entry.index >= std::ssize(held)) return;
+    if (entry.index >= std::ssize(held) || (layout.draft_state(entry) && !in_step)) return;
     int32_t place[] = {entry.group, entry.index};
     found.push_back({chain(base, place, sizeof place), held[entry.index]});
   });

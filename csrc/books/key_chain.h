@@ -13,6 +13,8 @@ struct KeyedPage {
 struct KeyChain {
   // The keys of the first `blocks` blocks, by block and then group.
   std::vector<Key> block_keys(Sequence& sequence, int blocks) const;
+  // Those of its encoder's KV, by block and then encoder group.
+  std::vector<Key> encoder_keys(const Sequence& sequence) const;
   std::vector<KeyedPage> pages_to_load(Sequence& sequence) const;
   // The pages of the first `tokens` tokens, under keys made from `secret`.
   std::vector<KeyedPage> own_pages(Sequence& sequence, const std::string& secret, int tokens) const;

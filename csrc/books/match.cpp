@@ -1,5 +1,7 @@
 #include "books/match.h"
 
+#include "books/encoder_chain.h"
+
 namespace kvflow {
 namespace {
 
@@ -17,6 +19,8 @@ class Matcher {
         root_(tree_.find_root(sequence.scope)) {}
 
   Hit run() {
+    if (sequence_.encoder.length && !(hit_ = match_encoder(pages_, sequence_, true)).encoded)
+      return {};
     follow_path();
     int blocks = measure_groups();
     // Not monotonic: a window or a snapshot may allow a length and forbid a shorter one.
@@ -62,6 +66,7 @@ class Matcher {
       const bool full = layout_.groups[group].full();
       const bool takes_memory = copies_ || !layout_.groups[group].state();
       CachedBlocks& cached = cached_.emplace_back(blocks);
+      if (layout_.groups[group].encoded()) continue;
       for (int block = 0; block < blocks; ++block) {
         if (in_memory(block, group) ? takes_memory : in_store(block, group))
           cached.add(block);
@@ -73,14 +78,15 @@ class Matcher {
   }
 
   bool can_resume(int tokens) const {
-    for (int group = 0; group < groups_; ++group) {
+    for (int group : layout_.token_groups) {
       if (!layout_.kind(group).can_resume(layout_.at(tokens), cached_[group])) return false;
     }
     return true;
   }
 
   bool complete(NodeId node) const {
-    return std::ranges::all_of(tree_.pages(node), [&](PageId id) { return pages_.usable(id); });
+    return std::ranges::all_of(layout_.token_groups,
+                               [&](int group) { return pages_.usable(tree_.page(node, group)); });
   }
 
   // The best start of one more block: its node, or none if a store has it, and its length.
@@ -94,7 +100,7 @@ class Matcher {
                                  : closest_under(parent, tokens(blocks, room));
     }
     bool stored = !layout_.has_state() && best.second < room;
-    for (int group = 0; group < groups_ && stored; ++group) stored = in_store(blocks, group);
+    for (int group : layout_.token_groups) stored = stored && in_store(blocks, group);
     return stored ? std::pair{kNoNode, room} : best;
   }
 
@@ -133,6 +139,26 @@ class Matcher {
 };
 
 }  // namespace
+
+Hit match_encoder(const PageDirectory& pages, const Sequence& sequence, bool stores) {
+  const EncoderChain chain(pages.layout, sequence);
+  std::vector<NodeId> path = chain.path(pages.tree);
+  size_t page = 0;
+  for (int block = 0; block < chain.blocks; ++block) {
+    for (int group : pages.layout.encoder_groups) {
+      bool stored =
+          stores && page < sequence.encoder_stored.size() && sequence.encoder_stored[page];
+      ++page;
+      if (stored) continue;
+      if (block >= std::ssize(path) || !pages.usable(pages.tree.page(path[block], group)))
+        return {};
+    }
+  }
+  Hit hit;
+  hit.encoded = true;
+  hit.encoder = std::move(path);
+  return hit;
+}
 
 Hit match(const PageDirectory& pages, const Sequence& sequence, int limit, bool copies) {
   return Matcher(pages, sequence, std::min(limit, sequence.known()), copies).run();

@@ -1,5 +1,7 @@
 #include "books/publisher.h"
 
+#include "books/encoder_chain.h"
+
 namespace kvflow {
 
 NodeId Publisher::find_or_add(NodeId parent, Tokens tokens) {
@@ -17,6 +19,35 @@ NodeId Publisher::find_or_add(NodeId parent, Tokens tokens) {
   return node;
 }
 
+inline bool Publisher::share(Sequence& sequence, int group, int index, NodeId node) {
+  Holding& holding = sequence.holdings[group];
+  PageId own = holding.pages[index], theirs = pages.tree.page(node, group);
+  if (own == kNoPage || own == theirs) return false;
+  if (theirs == kNoPage || !pages.may_pin(theirs)) {
+    pages.publish(own, node, sequence.fence);
+    return false;
+  }
+  pages.pin(theirs);
+  sequences.wait_for(sequence, pages[theirs].pending);
+  holding.pages[index] = theirs;
+  holding.slots[index] = pages[theirs].slot[kDevice];
+  sequences.unpin(sequence, own);
+  return true;
+}
+
+void Publisher::publish_encoder(Sequence& sequence) {
+  if (!sequence.encoder.length || !sequence.publishing || !sequence.filled) return;
+  if (!sequence.position(layout).encoded()) return;
+  const EncoderChain chain(layout, sequence);
+  NodeId node = pages.tree.open_root(chain.scope);
+  for (int block = 0; block < chain.blocks; ++block) {
+    node = find_or_add(node, chain.tokens);
+    pages.tree[node].encoded = true;
+    for (int group : layout.encoder_groups) share(sequence, group, block, node);
+  }
+  for (int group : layout.encoder_groups) sequence.holdings[group].note_change(0, chain.blocks);
+}
+
 void Publisher::publish_blocks(Sequence& sequence, int max_blocks) {
   if (!sequence.publishing || !sequence.filled) return;
   int end =
@@ -28,21 +59,7 @@ void Publisher::publish_blocks(Sequence& sequence, int max_blocks) {
   for (int block = begin; block < end; ++block) {
     node = find_or_add(
         node, Tokens(sequence.tokens).subspan(block * layout.block_tokens, layout.block_tokens));
-    for (int group : layout.block_groups) {
-      Holding& holding = sequence.holdings[group];
-      PageId own = holding.pages[block], theirs = pages.tree.page(node, group);
-      if (own == kNoPage || own == theirs) continue;
-      if (theirs != kNoPage && pages.may_pin(theirs)) {
-        pages.pin(theirs);
-        sequences.wait_for(sequence, pages[theirs].pending);
-        holding.pages[block] = theirs;
-        holding.slots[block] = pages[theirs].slot[kDevice];
-        sequences.unpin(sequence, own);
-        swapped = true;
-      } else {
-        pages.publish(own, node, sequence.fence);
-      }
-    }
+    for (int group : layout.block_groups) swapped |= share(sequence, group, block, node);
   }
   pages.policy->published(sequence, {begin, end});
   if (swapped) {
@@ -65,8 +82,9 @@ void Publisher::publish_tail(Sequence& sequence) {
     for (int group : layout.block_groups) {
       if (sequence.holdings[group].pages[block] == kNoPage) return;
     }
-    for (const Holding& holding : sequence.holdings) {
-      NodeId shared = sequence.read_only ? pages[holding.pages.back()].node : kNoNode;
+    for (int group : layout.token_groups) {
+      PageId last = sequence.holdings[group].pages[layout.groups[group].state() ? 0 : block];
+      NodeId shared = sequence.read_only ? pages[last].node : kNoNode;
       if (shared != kNoNode) return sequences.set_tip(sequence, shared);
     }
     NodeId longer = pages.tree.neighbours(node, tail)[1];
@@ -77,7 +95,7 @@ void Publisher::publish_tail(Sequence& sequence) {
     if (covered) return;
     node = find_or_add(node, tail);
   }
-  for (int group = 0; group < layout.size(); ++group) {
+  for (int group : layout.token_groups) {
     bool state = layout.groups[group].state();
     if (!state && tail.empty()) continue;
     if (PageId theirs = pages.tree.page(node, group); theirs != kNoPage)

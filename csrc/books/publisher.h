@@ -7,6 +7,7 @@ namespace kvflow {
 
 struct Publisher {
   void publish_blocks(Sequence& sequence, int max_blocks = INT32_MAX);
+  void publish_encoder(Sequence& sequence);
   void publish_tail(Sequence& sequence);
   void take_snapshot(Sequence& sequence);
   // Where a chunk should end for a snapshot to pay, or 0.
@@ -20,6 +21,8 @@ struct Publisher {
 
  private:
   NodeId find_or_add(NodeId parent, Tokens tokens);
+  // Publishes the sequence's page, or else gives it the node's own, and then returns true.
+  bool share(Sequence& sequence, int group, int index, NodeId node);
 };
 
 }  // namespace kvflow

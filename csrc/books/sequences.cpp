@@ -145,6 +145,7 @@ void Sequences::restart(Sequence& sequence) {
   vacate(sequence);
   sequence.committed = sequence.reserved = sequence.step = 0;
   sequence.state_exact = true;
+  sequence.encoder.reused = false;
 }
 
 void Sequences::close(Sequence& sequence) {
@@ -158,6 +159,7 @@ void Sequences::close(Sequence& sequence) {
   sequence.page_keys = std::vector<Key>();
   sequence.notes.reset();
   sequence.stored = std::vector<uint8_t>();
+  sequence.encoder_stored = std::vector<uint8_t>();
   sequence.holdings = std::vector<Holding>(layout.size());
   size_t index = sequence.index;
   all.back()->index = index;

@@ -124,6 +124,9 @@ std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Tok
         sequence.tokens.insert(sequence.tokens.end(), added.begin(), added.end());
     }
     sequence.state_exact = end == sequence.reserved && (end > start || sequence.state_exact);
+    if (layout.has_drafts && start < end && end >= sequence.prompt_length)
+      drop_drafts(sequence, start + sequence.step - end);
+    const bool first_pass = start < end && (!start || !sequence.filled);
     sequence.committed = end;
     // What was reserved past the prompt and not committed was a rejected draft.
     sequence.reserved = std::max(end, std::min(sequence.reserved, sequence.prompt_length));
@@ -131,6 +134,7 @@ std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Tok
     if (fence != kNoTicket) sequence.fence = fence;
     sequence.filled |= end > start;
     sequence.publishing &= publish;
+    if (first_pass) publisher.publish_encoder(sequence);
     if (end >= (sequence.published + 1) * layout.block_tokens) publisher.publish_blocks(sequence);
     bool surplus =
         sequence.reserved + layout.extra_tokens <= (sequence.blocks - 1) * layout.block_tokens;
@@ -159,6 +163,22 @@ void Steps::supply(Rows rows, std::span<const int> starts, std::span<const int> 
     // Publishing may swap pages, which must not happen under tables that a step has been given.
     if (sequence.running && sequence.reserved == sequence.committed)
       publisher.publish_blocks(sequence);
+  }
+}
+
+// The state without the rejected tokens changes places with the one that has them all.
+void Steps::drop_drafts(Sequence& sequence, int rejected) {
+  if (rejected <= 0) return;
+  sequence.state_exact = true;
+  for (int group : layout.state_groups) {
+    Holding& holding = sequence.holdings[group];
+    if (rejected >= std::ssize(holding.pages)) {
+      sequence.state_exact = false;
+      continue;
+    }
+    std::swap(holding.pages[0], holding.pages[rejected]);
+    std::swap(holding.slots[0], holding.slots[rejected]);
+    holding.note_change(0, rejected + 1);
   }
 }
 

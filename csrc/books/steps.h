@@ -21,6 +21,7 @@ struct Steps {
 
  private:
   void check_commit(Rows rows, std::span<const int> counts, const Tokens* tokens) const;
+  void drop_drafts(Sequence& sequence, int rejected);
   void drop_unneeded(Sequence& sequence);
 };
 

@@ -19,6 +19,7 @@ struct Node {
   uint32_t depth;      // Blocks from the root, this one included.
   uint16_t length;     // Tokens; fewer than a block only in a leaf.
   uint8_t priority;
+  bool encoded = false;  // It has pages of the encoder's groups, and of no others.
 };
 
 class PrefixTree {

@@ -6,10 +6,18 @@
 
 namespace kvflow {
 
+// What a request's cross-attention reads.
+struct EncoderOutput {
+  int length = 0;
+  bool reused = false;  // It came with the hit. Otherwise the first forward pass writes it.
+};
+
 // A point in a request.
 struct Position {
   int tokens, block_tokens;
+  EncoderOutput encoder{};
 
+  bool encoded() const { return tokens > 0 || encoder.reused; }
   int whole_blocks() const { return tokens / block_tokens; }
   int blocks() const { return (tokens + block_tokens - 1) / block_tokens; }
 };
@@ -33,6 +41,7 @@ class LayerKind {
     kEveryBlock,    // Pages are published as they fill, and every longer hit needs them.
     kRecentBlocks,  // The same, but they go stale.
     kState,         // The table never grows. Its first page is published as snapshots.
+    kEncoded,       // The table holds an encoder's output, which is published whole.
   };
 
   explicit LayerKind(Keeps keeps) : keeps(keeps) {}
@@ -49,6 +58,8 @@ class LayerKind {
   // With kRecentBlocks, the most tokens that it looks back.
   virtual int reach() const { return 0; }
 
+  // The positions that a kernel reads.
+  virtual int length(Position end) const { return end.tokens; }
   virtual int table_length(Position end) const { return end.blocks(); }
   // The block that the table's first entry is cached under; later entries follow it.
   virtual int first_block(Position) const { return 0; }

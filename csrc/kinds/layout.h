@@ -14,6 +14,9 @@ struct Group {
 
   bool full() const { return kind->keeps == LayerKind::Keeps::kEveryBlock; }
   bool state() const { return kind->keeps == LayerKind::Keeps::kState; }
+  bool encoded() const { return kind->keeps == LayerKind::Keeps::kEncoded; }
+  // Its pages stay until their requests end, so one that is shared is promised to all of them.
+  bool charged_once() const { return full() || encoded(); }
 };
 
 // One place in a request's tables.
@@ -27,7 +30,10 @@ struct Layout {
   Layout(int block_tokens, int extra_tokens, std::vector<Group> all)
       : block_tokens(block_tokens), extra_tokens(extra_tokens), groups(std::move(all)) {
     for (int group = 0; group < size(); ++group) {
+      (groups[group].encoded() ? encoder_groups : token_groups).push_back(group);
+      if (groups[group].encoded()) continue;
       (groups[group].state() ? state_groups : block_groups).push_back(group);
+      has_drafts |= kind(group).table_length(at(0)) > 1;
       goes_stale |= kind(group).keeps == LayerKind::Keeps::kRecentBlocks;
     }
   }
@@ -35,16 +41,20 @@ struct Layout {
   int size() const { return static_cast<int>(groups.size()); }
   const LayerKind& kind(int group) const { return *groups[group].kind; }
   bool has_state() const { return !state_groups.empty(); }
-  Position at(int tokens) const { return {tokens, block_tokens}; }
+  Position at(int tokens, EncoderOutput encoder = {}) const {
+    return {tokens, block_tokens, encoder};
+  }
+  // Whether it matters only between a forward pass and its commit.
+  bool draft_state(const Entry& entry) const { return entry.index && groups[entry.group].state(); }
   int blocks_for(int tokens) const { return static_cast<int>(ceil_div(tokens, block_tokens)); }
 
   // Visits each entry that has a page, in a request at `committed` with room for `capacity`.
-  void for_live_entries(int committed, int capacity, auto&& visit) const {
+  void for_live_entries(Position committed, int capacity, auto&& visit) const {
     for (int group = 0; group < size(); ++group) {
-      const BlockRange stale = kind(group).stale(at(committed));
-      const int length = kind(group).table_length(at(capacity));
-      const int first = kind(group).first_block(at(committed));
-      const int written = kind(group).first_written(at(committed));
+      const BlockRange stale = kind(group).stale(committed);
+      const int length = kind(group).table_length(at(capacity, committed.encoder));
+      const int first = kind(group).first_block(committed);
+      const int written = kind(group).first_written(committed);
       for (auto [begin, end] :
            {BlockRange{0, std::min(stale.begin, length)}, {stale.end, length}}) {
         for (int index = begin; index < end; ++index)
@@ -55,8 +65,9 @@ struct Layout {
 
   const int block_tokens, extra_tokens;
   const std::vector<Group> groups;
-  std::vector<int> block_groups, state_groups;
-  bool goes_stale = false;
+  std::vector<int> block_groups, state_groups, encoder_groups;
+  std::vector<int> token_groups;  // All but the encoder's.
+  bool goes_stale = false, has_drafts = false;
 };
 
 }  // namespace kvflow

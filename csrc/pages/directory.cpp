@@ -35,7 +35,7 @@ void PageDirectory::count_use(const Page& page, int change) {
 void PageDirectory::pin(PageId id) {
   Page& page = records_[id];
   if (page.users++) {
-    ledger.demand[page.group] -= layout.groups[page.group].full();
+    ledger.demand[page.group] -= layout.groups[page.group].charged_once();
     return;
   }
   if (page.on_device()) {
@@ -52,7 +52,7 @@ void PageDirectory::pin(PageId id) {
 void PageDirectory::unpin(PageId id) {
   Page& page = records_[id];
   if (--page.users) {
-    ledger.demand[page.group] += layout.groups[page.group].full();
+    ledger.demand[page.group] += layout.groups[page.group].charged_once();
     return;
   }
   if (page.on_device()) {
@@ -279,9 +279,14 @@ void PageDirectory::remove_leaf(NodeId node, Removal why) {
   tree.remove(node);
 }
 
+bool PageDirectory::complete(NodeId node) const {
+  return std::ranges::all_of(tree[node].encoded ? layout.encoder_groups : layout.token_groups,
+                             [&](int group) { return tree.page(node, group) != kNoPage; });
+}
+
 void PageDirectory::trim(NodeId node, Removal why) {
   while (node != kNoNode && !tree[node].children && !tree[node].sequences) {
-    if (!std::ranges::count(tree.pages(node), kNoPage)) return;
+    if (complete(node)) return;
     NodeId parent = tree[node].parent;
     remove_leaf(node, why);
     node = parent;
@@ -292,8 +297,8 @@ void PageDirectory::withdraw(PageId id, Removal why) {
   NodeId node = records_[id].node;
   if (node == kNoNode) return;
   // Every hit below needs this page, unless a store can fill the hole.
-  bool cuts_off =
-      layout.groups[records_[id].group].full() && !write_queue.enabled && tree[node].children;
+  bool cuts_off = layout.groups[records_[id].group].charged_once() && !write_queue.enabled &&
+                  tree[node].children;
   detach(id, why);
   if (cuts_off) {
     std::vector<NodeId> below = tree.subtree(node);

@@ -80,6 +80,7 @@ class PageDirectory {
   void publish(PageId id, NodeId node, Ticket written_by);
   void withdraw(PageId id, Removal why = Removal::kUnusable);
   void remove_leaf(NodeId node, Removal why);
+  bool complete(NodeId node) const;
   // Removes `node` and its ancestors for as long as they are leaves that no hit could end in.
   void trim(NodeId node, Removal why = Removal::kUnusable);
   void clear();

@@ -30,7 +30,7 @@ void EventLog::announce(PageId id, uint8_t tiers) {
 }
 
 uint8_t EventLog::tiers_of(const Page& page) const {
-  if (page.node == kNoNode || !tree_.whole(page.node)) return 0;
+  if (page.node == kNoNode || !tree_.whole(page.node) || tree_[page.node].encoded) return 0;
   return page.readable_on_device() << kDevice | page.on_host() << kHost;
 }
 

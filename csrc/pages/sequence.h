@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <ranges>
 #include <string>
 
 #include "kinds/layout.h"
@@ -71,6 +72,7 @@ struct alignas(64) Sequence {
   bool open = true;
   bool blank = false;  // It was admitted for someone else to fill its pages.
   std::string scope;
+  EncoderOutput encoder;
   Residence residence = Residence::kNowhere;
   bool pinned_on_host = false;    // It is a host user of each of its pages.
   std::vector<NodeId> snapshots;  // Those that it made or used.
@@ -79,12 +81,14 @@ struct alignas(64) Sequence {
   std::vector<Key> keys;        // The chain of its blocks, as far as a store has needed it.
   std::vector<Key> page_keys;   // By block, then group: a lookup's keys serve again at release.
   std::vector<uint8_t> stored;  // By block, then group: whether a store has that page.
-  std::vector<Entry> to_load;   // The pages that a store must fill.
-  std::array<int, 3> reused{};  // Tokens from the device, the host and the stores.
-  int shared = 0;               // How far another prompt is known to run with this one.
+  std::vector<uint8_t> encoder_stored;  // The same, by block and then encoder group.
+  std::vector<Entry> to_load;           // The pages that a store must fill.
+  std::array<int, 3> reused{};          // Tokens from the device, the host and the stores.
+  int shared = 0;                       // How far another prompt is known to run with this one.
   std::unique_ptr<PolicyNotes> notes;
 
   int known() const { return static_cast<int>(tokens.size()); }
+  Position position(const Layout& layout) const { return layout.at(committed, encoder); }
 
   // It must have no tip.
   void set_scope(std::string changed) {
@@ -92,6 +96,7 @@ struct alignas(64) Sequence {
     keys.clear();
     page_keys.clear();
     stored.clear();
+    encoder_stored.clear();
   }
 
   // Visits each page, tail first.
@@ -103,6 +108,9 @@ struct alignas(64) Sequence {
       for (int group : layout.block_groups) {
         if (PageId id = holdings[group].pages[block]; id != kNoPage) visit(id);
       }
+    }
+    for (int group : layout.encoder_groups) {
+      for (PageId id : holdings[group].pages | std::views::reverse) visit(id);
     }
   }
 };

@@ -20,12 +20,6 @@ nb::list event_list(const std::vector<BlockEvent>& events) {
   return listed;
 }
 
-std::shared_ptr<LayerKind> kind_of(int window, int sinks, bool recurrent) {
-  if (recurrent) return std::make_shared<RecurrentState>();
-  if (window) return std::make_shared<SlidingWindow>(window, sinks);
-  return std::make_shared<FullAttention>();
-}
-
 void bind_settings(nb::module_& module) {
   nb::enum_<Outcome>(module, "Outcome")
       .value("DONE", Outcome::kDone)
@@ -34,12 +28,11 @@ void bind_settings(nb::module_& module) {
   nb::class_<LayerKind>(module, "LayerKind");
   nb::class_<FullAttention, LayerKind>(module, "FullAttention").def(nb::init());
   nb::class_<SlidingWindow, LayerKind>(module, "SlidingWindow").def(nb::init<int, int>());
-  nb::class_<RecurrentState, LayerKind>(module, "RecurrentState").def(nb::init());
-  nb::class_<Group>(module, "Group")
-      .def(nb::init<int64_t, std::shared_ptr<LayerKind>>())
-      .def("__init__", [](Group* self, int64_t page_bytes, int window, int sinks, bool recurrent) {
-        new (self) Group{page_bytes, kind_of(window, sinks, recurrent)};
-      });
+  nb::class_<RecurrentState, LayerKind>(module, "RecurrentState")
+      .def(nb::init<int>(), nb::arg("drafts") = 0);
+  nb::class_<ChunkedAttention, LayerKind>(module, "ChunkedAttention").def(nb::init<int>());
+  nb::class_<CrossAttention, LayerKind>(module, "CrossAttention").def(nb::init());
+  nb::class_<Group>(module, "Group").def(nb::init<int64_t, std::shared_ptr<LayerKind>>());
   nb::class_<Geometry>(module, "Geometry")
       .def(nb::init<int, int64_t, std::vector<int>>())
       .def_static("partitioned", &Geometry::partitioned);

@@ -37,6 +37,15 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
       .def_ro("max_committed", &Sequence::max_committed)
       .def_ro("committed", &Sequence::committed)
       .def_ro("reserved", &Sequence::reserved)
+      .def_ro("blocks", &Sequence::blocks)
+      .def_prop_rw(
+          "encoder_length", [](const Sequence& self) { return self.encoder.length; },
+          [](Sequence& self, int length) { self.encoder.length = length; })
+      .def_prop_ro("needs_encoder",
+                   [](const Sequence& self) {
+                     return self.encoder.length &&
+                            !Position{self.committed, 1, self.encoder}.encoded();
+                   })
       .def_ro("reused", &Sequence::reused)
       .def_ro("filled", &Sequence::filled)
       .def_rw("running", &Sequence::running)
@@ -67,6 +76,10 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
            [](Sequence& self, int prompt_length) {
              self.dummy = true, self.publishing = false, self.prompt_length = prompt_length;
            })
+      .def("set_encoder_stored",
+           [](Sequence& self, nb::ndarray<const bool, nb::ndim<1>, nb::c_contig> found) {
+             self.encoder_stored.assign(found.data(), found.data() + found.size());
+           })
       .def("set_stored",
            [](Sequence& self, nb::ndarray<const bool, nb::ndim<1>, nb::c_contig> found) {
              self.stored.assign(found.data(), found.data() + found.size());
@@ -75,6 +88,10 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
   books.def("open", &open, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("release", &Books::release)
       .def("probe", &Books::probe)
+      .def("has_encoder",
+           [](const Books& self, const Sequence& sequence) {
+             return !sequence.encoder.length || match_encoder(self.pages, sequence, false).encoded;
+           })
       .def("keep", &Books::keep)
       .def("vacate", on(&Books::sequences, &Sequences::vacate))
       .def("restart", on(&Books::sequences, &Sequences::restart))

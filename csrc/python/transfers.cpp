@@ -137,6 +137,10 @@ void bind_transfers(nb::class_<Books>& books) {
            [](Books& self, Sequence& sequence, int blocks) {
              return key_array(self.keys.block_keys(sequence, blocks));
            })
+      .def("encoder_keys",
+           [](Books& self, const Sequence& sequence) {
+             return key_array(self.keys.encoder_keys(sequence));
+           })
       .def("pages_to_load",
            [](Books& self, Sequence& sequence) {
              return range_arrays(self, self.keys.pages_to_load(sequence));

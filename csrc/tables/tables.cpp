@@ -105,12 +105,14 @@ std::vector<std::array<int64_t, 2>> KernelTables::update(Rows rows, uint8_t* buf
     int length = 0, blocks = 0, table_size = 0;
     if (sequence) {
       const std::vector<Slot>& table = sequence->holdings[group_].slots;
-      length = sequence->committed + sequence->step;
-      blocks = kind_->table_length({length, block_tokens_});
+      const Position end{sequence->committed + sequence->step, block_tokens_, sequence->encoder};
+      length = kind_->length(end);
+      blocks = kind_->table_length(end);
       table_size = packed_ ? blocks : table.size();
       kind_->write_slots(table.data(), {sequence->committed, block_tokens_},
                          {slots + token, size_t(sequence->step)});
-      for (int position = sequence->committed; position < length;) positions[token++] = position++;
+      for (int position = sequence->committed; position < end.tokens;)
+        positions[token++] = position++;
     }
     update_pages(sequence, seen_[row], packed_ ? entries : row * limit_.blocks, table_size,
                  narrow(kPages), stand_ins);

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -11,11 +13,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from kvflow.cli.model_source import EXAMPLE, read_config, read_layers
 from kvflow.config import Config
 from kvflow.errors import ConfigError
 from kvflow.layout.capacity import Capacity
 from kvflow.layout.groups import Layout
-from kvflow.model import Attention, LatentAttention, ModelSpec, NoCache, Recurrent, whole_number
+from kvflow.model import MAX_TOKENS, Buffer, ModelSpec, whole_number
+from kvflow.model.hf.quantization import stated_kv_dtype
+from kvflow.model.kinds import Encoded
+from kvflow.model.layers import Vectors
 from kvflow.runtime.room import device_capacity
 from kvflow.sizes import format_size
 
@@ -31,7 +37,12 @@ _SETTINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="a Hugging Face config.json, or its folder")
+    add(
+        "config",
+        nargs="?",
+        metavar="CONFIG",
+        help="a Hugging Face config.json, its folder, or a model's name on the hub",
+    )
     add(
         "--device-size",
         default=_DEVICE_SIZE,
@@ -39,7 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f'each device\'s memory for the cache, such as "1M tokens" (default: {_DEVICE_SIZE})',
     )
     add("--length", type=int, metavar="N", help="tokens in a request (default: the most that fit)")
-    add("--dtype", help="of the KV, such as bfloat16, fp8 or fp4 (default: the model's)")
+    add(
+        "--dtype",
+        help="of the KV: bfloat16, fp8, fp4, or auto for what a quantized checkpoint states "
+        "(default: the model's)",
+    )
     add("--tensor-parallel", type=int, default=1, metavar="N", help="ranks that share each layer")
     add("--pipeline-parallel", type=int, default=1, metavar="N", help="stages of layers")
     add("--draft-model", metavar="CONFIG", help="a draft model, held by the last stage")
@@ -48,6 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag = "--" + name.replace("_", "-")
         add(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
     add("--json", action="store_true", help="print the figures as JSON")
+    add("--layers", action="append", help=f'in place of CONFIG, such as "{EXAMPLE}"; may repeat')
+    add("--encoder-length", type=int, metavar="N", help="positions in the encoder's output")
+    add("--draft-states", action="store_true", help="keep a recurrent state for each draft token")
 
 
 @attrs.frozen
@@ -64,32 +82,57 @@ class _Stage:
         return sum(count * group.page_bytes for count, group in pages)
 
     def groups(self) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = [
-            {"name": group.name, "layers": 0, "window": group.window, "bytes_per_token": 0}
-            | {"state_bytes": 0, "page_bytes": group.page_bytes}
-            for group in self.layout.groups
-        ]
-        for draft, model in ((False, self.config.model), (True, self.config.draft_model)):
-            for number, layer in enumerate(model.layers if model else ()):
-                if isinstance(layer, NoCache):
-                    continue
-                row = rows[self.layout.placement(number, draft).group]
-                row["layers"] += 1
-                if isinstance(layer, Recurrent):
-                    row["state_bytes"] += layer.state_bytes
-                else:
-                    row["bytes_per_token"] += layer.bytes_per_token
+        rows = []
+        for number, group in enumerate(self.layout.groups):
+            kept = {key: one for key, one in self.layout.locations.items() if one.group == number}
+            contents = [one.content for one in kept.values()]
+            states = (one.values.shape[0] for one in kept.values() if group.recurrent)
+            if isinstance(group.kind, Encoded):
+                per_token = group.page_bytes // self.config.tokens_per_block
+            else:
+                per_token = sum(one._token_bytes for one in contents)
+            rows.append(
+                {
+                    "name": group.name,
+                    "layers": len({layer for _, layer, _ in kept}),
+                    "window": group.window,
+                    "bytes_per_token": per_token,
+                    "state_bytes": sum(states),
+                    "page_bytes": group.page_bytes,
+                }
+            )
         return rows
 
 
-def _stages(args: argparse.Namespace) -> list[_Stage]:
-    model = ModelSpec.from_hf_config(args.config, dtype=args.dtype)
+def _model(args: argparse.Namespace) -> tuple[ModelSpec, str | None, list[str]]:
+    """The model, the KV dtype that its checkpoint states, and notes on that."""
+    if (args.config is None) == (args.layers is None):
+        raise ConfigError("give a CONFIG, or else --layers")
+    if args.layers:
+        return read_layers(args.layers, args.dtype), None, []
+    config = read_config(args.config)
+    model = ModelSpec.from_hf_config(config, dtype=args.dtype)
+    try:
+        stated, where = stated_kv_dtype(config) or (None, None)
+    except ConfigError as error:  # Only --dtype auto depends on it.
+        return model, None, [f"{error}."]
+    if stated is None or args.dtype is not None:
+        return model, stated, []
+    return model, stated, [f"{where} states a KV cache in {stated}; --dtype auto obeys it."]
+
+
+def _stages(model: ModelSpec, args: argparse.Namespace) -> list[_Stage]:
+    model = attrs.evolve(model, draft_states=args.draft_states)
+    if args.encoder_length is not None:
+        most = model.max_encoder_length or MAX_TOKENS
+        encoded = whole_number("--encoder-length", args.encoder_length, 1, most)
+        model = attrs.evolve(model, max_encoder_length=encoded)
     ranks = whole_number("--tensor-parallel", args.tensor_parallel, 1, 2**16)
     count = whole_number("--pipeline-parallel", args.pipeline_parallel, 1, len(model.layers))
     draft = None
     if args.draft_model is not None:
-        draft = ModelSpec.from_hf_config(args.draft_model, dtype=args.dtype)
-        draft = draft.shard(tensor_parallel=ranks)
+        draft = ModelSpec.from_hf_config(read_config(args.draft_model), dtype=args.dtype)
+        draft = attrs.evolve(draft, draft_states=args.draft_states).shard(tensor_parallel=ranks)
     stages = []
     for number in range(count):
         config = Config(
@@ -104,33 +147,60 @@ def _stages(args: argparse.Namespace) -> list[_Stage]:
     return stages
 
 
+def _advice(stage: _Stage) -> Iterator[str]:
+    """Settings that this model's kinds of layer call for."""
+    config, layout = stage.config, stage.layout
+    if layout.has_encoder and config.model.max_encoder_length:
+        yield f"A peak includes {config.model.max_encoder_length:,} positions of the encoder."
+    elif layout.has_encoder:
+        yield "A peak includes one block of the encoder's output; give --encoder-length."
+    recurrent = any(group.recurrent for group in layout.groups)
+    if recurrent and config.draft_tokens and not config.model.draft_states:
+        yield "The engine rolls recurrent state back; --draft-states keeps one for each draft."
+    contents = (location.content for location in layout.locations.values())
+    spans = [one.tokens_per_entry for one in contents if isinstance(one, Buffer)]
+    whole = math.lcm(*(span for span in spans if span != "page"))
+    if config.tokens_per_block % whole:
+        yield f"Compressed entries would fill their pages with --tokens-per-block {whole}."
+
+
 def _plan(args: argparse.Namespace) -> dict[str, Any]:
-    stages = _stages(args)
+    model, stated_dtype, notes = _model(args)
+    stages = _stages(model, args)
     longest = min(stage.capacity.max_sequence_length for stage in stages)
     limit = min(stage.capacity.model_limit for stage in stages)
     length = longest if args.length is None else whole_number("--length", args.length, 1)
     if length > limit:
         raise ConfigError(f"--length {length} is past the model's limit; give at most {limit}")
     fullest = max(stages, key=lambda stage: stage.request_bytes(length))
-    groups, layers = fullest.groups(), fullest.config.model.layers
+    groups = fullest.groups()
+    cross = [
+        g for g, one in zip(groups, fullest.layout.groups, strict=True) if one.kind == Encoded()
+    ]
+    contents = (location.content for location in fullest.layout.locations.values())
 
     def resident(length: int) -> int:
         return min(stage.capacity.max_resident_sequences(length) for stage in stages)
 
+    def decoding(length: int) -> int:
+        return min(stage.capacity.max_decoding_sequences(length) for stage in stages)
+
     return {
         "full_attention_bytes_per_token": sum(
-            g["bytes_per_token"] for g in groups if not g["window"]
+            g["bytes_per_token"] for g in groups if not g["window"] and g not in cross
         ),
         "window_bytes_per_token": sum(g["bytes_per_token"] for g in groups if g["window"]),
+        "cross_attention_bytes_per_position": sum(g["bytes_per_token"] for g in cross),
         "state_bytes_per_request": sum(g["state_bytes"] for g in groups),
         "max_sequence_length": longest,
         "max_resident_sequences": resident(length),
+        "max_decoding_sequences": decoding(length),
         "length": length,
         "limited_by": "model" if longest == limit else "device",
         "device_size": fullest.config.device_size,
-        "dtype": next(
-            (x.dtype for x in layers if isinstance(x, Attention | LatentAttention)), None
-        ),
+        "dtype": next((one.dtype for one in contents if isinstance(one, Vectors)), None),
+        "stated_kv_dtype": stated_dtype,
+        "notes": [*notes, *_advice(fullest)],
         "pipeline_rank": fullest.number,
         "groups": groups,
         "lengths": [
@@ -138,6 +208,7 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
                 "length": one,
                 "bytes_per_request": fullest.request_bytes(one),
                 "max_resident_sequences": resident(one),
+                "max_decoding_sequences": decoding(one),
             }
             for one in sorted({length, longest, *(one for one in _LENGTHS if one <= limit)})
         ],
@@ -163,11 +234,12 @@ def _show(plan: dict[str, Any], args: argparse.Namespace) -> None:
             format_size(state) if state else "",
             format_size(group["page_bytes"]),
         )
-    fits = _table("Request length", "Peak per request", "Requests at once")
+    fits = _table("Request length", "Peak per request", "Decoding together", "Requests at once")
     for row in plan["lengths"]:
         fits.add_row(
             f"{row['length']:,}",
             format_size(row["bytes_per_request"]),
+            f"{row['max_decoding_sequences']:,}",
             f"{row['max_resident_sequences']:,}",
             style="bold" if row["length"] == plan["length"] else None,
         )
@@ -182,6 +254,7 @@ def _show(plan: dict[str, Any], args: argparse.Namespace) -> None:
         f"The longest request is {plan['max_sequence_length']:,} tokens, set by the "
         + ("model." if plan["limited_by"] == "model" else "device size."),
         "Requests at once: those sure to finish with no prefix shared.",
+        "Decoding together: what the scheduler reaches, by prefilling one at a time.",
     ]
     if plan["window_bytes_per_token"]:
         notes += [
@@ -189,7 +262,7 @@ def _show(plan: dict[str, Any], args: argparse.Namespace) -> None:
             "(--max-chunk-tokens)."
         ]
     console = Console(markup=False, emoji=False, highlight=False)
-    for part in (", ".join(setup), "", costs, "", fits, "", *notes):
+    for part in (", ".join(setup), "", costs, "", fits, "", *notes, *plan["notes"]):
         console.print(part)
 
 

@@ -19,6 +19,7 @@ from kvflow.layout.groups import Group, Layout
 from kvflow.log import log
 from kvflow.manager import KVCacheManager
 from kvflow.model import LatentAttention, whole_number
+from kvflow.model.kinds import Chunks
 
 __all__ = ["publish"]
 
@@ -75,6 +76,8 @@ async def publish(
 def _kind(group: Group, latent: bool) -> str:
     if group.recurrent:
         return "mamba"
+    if isinstance(group.kind, Chunks):
+        return "chunked_local_attention"
     if group.window:
         return "sliding_window_mla" if latent else "sliding_window"
     return "mla_attention" if latent else "full_attention"

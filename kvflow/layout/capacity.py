@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable
 
 from kvflow.config import Config
-from kvflow.layout.groups import Geometry, Group, Layout
+from kvflow.layout.groups import Geometry, Layout
 from kvflow.model import MAX_TOKENS
 
 
@@ -15,7 +15,8 @@ class Capacity:
 
     def __init__(self, config: Config, layout: Layout, geometry: Geometry) -> None:
         self.geometry = geometry
-        self._groups = layout.groups
+        self._kinds = [group.kind for group in layout.groups]
+        self._has_window = layout.has_window
         self._block = config.tokens_per_block
         self._extra = config.extra_tokens
         self.overrun = config.draft_tokens + config.extra_tokens
@@ -23,47 +24,36 @@ class Capacity:
         self.chunk = max(config.max_chunk_tokens, self.decode_step)
         models = (config.model, config.draft_model)
         self.model_limit = min(model.max_length or MAX_TOKENS for model in models if model)
+        self.encoder_limit = config.model.max_encoder_length
+        self.encoded = (self.encoder_limit or 1) if layout.has_encoder else 0
         self.max_sequence_length = self.longest_sequence(1)
 
     def pages_needed(
-        self, length: int, *, prompt_length: int = 0, committed: int = 0, step: int | None = None
+        self,
+        length: int,
+        *,
+        prompt_length: int = 0,
+        committed: int = 0,
+        step: int | None = None,
+        encoded: int | None = None,
     ) -> list[int]:
         """By group, the most pages that a request holds on its way from `committed` to `length`.
 
         It reserves up to a chunk at a time in its prompt, and up to `step` tokens after it.
+        Its encoder's output has `encoded` positions, by default the most that the model takes.
         """
         end = length + self.overrun
-        step = self.chunk if step is None else max(self.decode_step, min(step, self.chunk))
-        needed = []
-        for group in self._groups:
-            if group.window is None:
-                needed.append(1 if group.recurrent else -(-end // self._block))
-                continue
-            peak = self._peak(group, max(committed, prompt_length), length, step, end)
+        stretches = []
+        if self._has_window:
+            step = self.chunk if step is None else max(self.decode_step, min(step, self.chunk))
+            reach = step + self._extra
+            stretches.append((max(committed, prompt_length), length, reach, end))
             if committed < prompt_length:
-                prefill_end = min(end, prompt_length + step + self._extra)
-                peak = max(
-                    peak, self._peak(group, committed, prompt_length - 1, self.chunk, prefill_end)
-                )
-            needed.append(peak)
-        return needed
-
-    def _peak(self, group: Group, first: int, last: int, step: int, end: int) -> int:
-        """The most window pages held by a reserve of `step` at any position from first to last."""
-        assert group.window is not None
-        block, reach = self._block, step + self._extra
-
-        def held(position: int) -> int:
-            sinks = -(-min(position, group.sinks) // block)
-            stale = max(0, (position + 1 - (group.window or 0)) // block - sinks)
-            return -(-min(position + reach, end) // block) - stale
-
-        # The count falls only when a block goes stale, and stops rising once `end` is in reach. So
-        # it peaks just before such a fall, on either side of that point, or at an end of the range.
-        turn = max(first, min(last, end - reach))
-        before_fall = turn - (turn + 2 - group.window) % block
-        positions = (first, last, before_fall, before_fall + block)
-        return max(held(position) for position in positions if first <= position <= last)
+                prefill_end = min(end, prompt_length + reach)
+                reach = self.chunk + self._extra
+                stretches.append((committed, prompt_length - 1, reach, prefill_end))
+        encoded = self.encoded if encoded is None else encoded
+        return [kind.pages_needed(self._block, end, stretches, encoded) for kind in self._kinds]
 
     def slabs_for(self, pages: list[int]) -> int:
         per_slab = self.geometry.pages_per_slab
@@ -83,6 +73,15 @@ class Capacity:
         if length > self.max_sequence_length:
             return 0
         return largest(lambda count: self._fit_together(count, length), 2**31)
+
+    def max_decoding_sequences(self, length: int) -> int:
+        """How many run at once if all but the newest have finished their prompts, and decode."""
+        if length > self.max_sequence_length:
+            return 0
+        prompt, step = max(0, length - self._block), self.decode_step
+        decoding = self.pages_needed(length, prompt_length=prompt, committed=prompt, step=step)
+        pages = list(zip(self.pages_needed(length), decoding, strict=True))
+        return largest(lambda n: self.fits([new + (n - 1) * old for new, old in pages]), 2**31)
 
 
 def largest(fits: Callable[[int], bool], limit: int) -> int:

@@ -12,26 +12,38 @@ import attrs
 
 from kvflow.config import Config
 from kvflow.errors import ConfigError, InvalidArgumentError
-from kvflow.model import DTYPE_BITS, Attention, LatentAttention, Layer, NoCache, Recurrent, as_int
+from kvflow.model import DTYPE_BITS, as_int
+from kvflow.model.kinds import Encoded, Kind
+from kvflow.model.layers import Content, Kept
 
 KEY_FORMAT = 1
 MAX_GROUPS = 64
 MAX_PAGES = 2**31 - 1  # Page tables are int32.
-_STATE_ALIGNMENT = 16
+_VECTOR_LOAD = 16  # Bytes. States and named buffers begin and end on a multiple of this.
 _LARGEST_SLAB = 64  # In pages of the largest group.
 _SLABS_LOST = 8  # About how many slabs go to the null page, to rounding and to scattered pages.
 
 
 @attrs.frozen
 class Group:
-    """Layers of one model with the same kind, window and sinks. A page is one block of them all."""
+    """All that one model keeps of one kind. A page is one block of it all."""
 
     name: str
     page_bytes: int
     alignment: int
-    recurrent: bool
-    window: int | None
-    sinks: int
+    kind: Kind
+
+    @property
+    def recurrent(self) -> bool:
+        return self.kind.recurrent
+
+    @property
+    def window(self) -> int | None:
+        return self.kind.window
+
+    @property
+    def sinks(self) -> int:
+        return self.kind.sinks
 
 
 @attrs.frozen
@@ -51,8 +63,11 @@ class Part:
 
 
 @attrs.frozen
-class Placement:
+class Location:
+    """Where a layer's own bytes, or one of its buffers, lie."""
+
     group: int
+    content: Content
     values: Part
     scales: Part | None = None
 
@@ -80,83 +95,69 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _shapes(layer: Layer, config: Config) -> Iterator[tuple[tuple[int, ...], str]]:
-    """The shape and dtype of a layer's values in one page, and then of its scales."""
-    if isinstance(layer, Recurrent):
-        yield (layer.state_bytes,), "uint8"
-    elif isinstance(layer, Attention | LatentAttention):
-        tokens, width = config.tokens_per_block, layer.token_shape[-1]
-        outer: tuple[int, ...] = (tokens,)
-        if isinstance(layer, Attention):
-            heads = layer.kv_heads
-            outer = (2, tokens, heads) if config.layout == "NHD" else (2, heads, tokens)
-        if DTYPE_BITS[layer.dtype] < 8:
-            yield (*outer, width // 2), "uint8"
-        else:
-            yield (*outer, width), layer.dtype
-        if layer.values_per_scale:
-            yield (*outer, width // layer.values_per_scale), layer.scale_dtype
-
-
 class Layout:
     """The groups of the target model, followed by those of the draft model."""
 
     def __init__(self, config: Config) -> None:
         self.groups: list[Group] = []
-        self._placements: list[list[Placement | None]] = []
-        models = [model for model in (config.model, config.draft_model) if model]
-        for model, prefix in zip(models, ("", "draft_"), strict=False):
-            numbers: dict[str, int] = {}
-            self._placements.append(
-                [self._place(layer, config, prefix, numbers) for layer in model.layers]
-            )
+        self.locations: dict[tuple[bool, int, str | None], Location] = {}
+        """All that takes room, by (draft, layer, buffer). A layer's own bytes have no name."""
+        self._models = [model for model in (config.model, config.draft_model) if model]
+        self._numbers: dict[str, int] = {}
+        for draft, model in enumerate(self._models):
+            for number, layer in enumerate(model.layers):
+                for kept in layer._kept():
+                    if model.draft_states:
+                        kept = kept._replace(kind=kept.kind.with_drafts(config.draft_tokens))
+                    location = self._place(kept, config, "draft_" * draft)
+                    self.locations[bool(draft), number, kept.name] = location
         described = [
-            [model.name, model.revision, model.shard_id, [_describe(one) for one in model.layers]]
-            for model in models
+            [model.name, model.revision, model.shard_id, [one._describe() for one in model.layers]]
+            for model in self._models
         ]
         text = json.dumps([KEY_FORMAT, config.tokens_per_block, config.layout, described])
         self.identity = hashlib.sha256(text.encode()).digest()
         self.largest_page = max(group.page_bytes for group in self.groups)
         self.has_window = any(group.window for group in self.groups)
+        self.has_encoder = any(group.kind == Encoded() for group in self.groups)
+        if self.has_encoder and not any(group.kind.grows for group in self.groups):
+            raise ConfigError("cross-attention needs the decoder's own attention; add its layers")
 
-    def _place(
-        self, layer: Layer, config: Config, prefix: str, numbers: dict[str, int]
-    ) -> Placement | None:
-        if isinstance(layer, NoCache):
-            return None
-        if isinstance(layer, Recurrent):
-            group = Group(prefix + "state", 0, _STATE_ALIGNMENT, True, None, 0)
-        else:
-            name = f"window_{layer.window}" if layer.window else "full"
-            name += f"_sinks_{layer.sinks}" if layer.sinks else ""
-            group = Group(prefix + name, 0, 1, False, layer.window, layer.sinks)
-        number = numbers.setdefault(group.name, len(self.groups))
+    def _place(self, kept: Kept, config: Config, prefix: str) -> Location:
+        name = prefix + kept.kind.name
+        number = self._numbers.setdefault(name, len(self.groups))
         if number == MAX_GROUPS:
             raise ConfigError(f"the layers have more than {MAX_GROUPS} kinds of window; use fewer")
         if number == len(self.groups):
-            self.groups.append(group)
+            self.groups.append(Group(name, 0, 1, kept.kind))
+        padding = 1 if kept.name is None else _VECTOR_LOAD
         parts = []
-        for shape, dtype in _shapes(layer, config):
+        for shape, dtype in kept.content._arrays(config.tokens_per_block, config.layout):
             group, item_bytes = self.groups[number], DTYPE_BITS[dtype] // 8
-            alignment = _STATE_ALIGNMENT if group.recurrent else item_bytes
+            alignment = _VECTOR_LOAD if group.recurrent else max(item_bytes, padding)
             parts.append(Part(_round_up(group.page_bytes, alignment), shape, dtype))
             self.groups[number] = attrs.evolve(
                 group,
-                page_bytes=parts[-1].offset + math.prod(shape) * item_bytes,
+                page_bytes=parts[-1].offset + _round_up(math.prod(shape) * item_bytes, padding),
                 alignment=max(group.alignment, alignment),
             )
-        return Placement(number, *parts)
+        return Location(number, kept.content, *parts)
 
-    def placement(self, layer: int, draft: bool = False) -> Placement:
-        if draft and len(self._placements) == 1:
+    def placement(self, layer: int, draft: bool = False, buffer: str | None = None) -> Location:
+        """What `layer` reads, which for one that shares KV is another layer's."""
+        if draft and len(self._models) == 1:
             raise InvalidArgumentError("there is no draft model; give Config a draft_model")
-        layers = self._placements[bool(draft)]
+        layers = self._models[bool(draft)].layers
         if (number := as_int(layer)) is None or not 0 <= number < len(layers):
             raise InvalidArgumentError(f"layer must be from 0 to {len(layers) - 1}, not {layer!r}")
-        placement = layers[number]
-        if placement is None:
+        number = layers[number]._owner(number)
+        if isinstance(buffer, str | None) and (
+            location := self.locations.get((bool(draft), number, buffer))
+        ):
+            return location
+        if not (names := [kept.name for kept in layers[number]._kept()]):
             raise InvalidArgumentError(f"layer {layer} keeps no cache; skip it")
-        return placement
+        raise InvalidArgumentError(f"layer {layer} has no buffer {buffer!r}; use one of {names}")
 
     def carve(self, size: int) -> Geometry:
         """The slabs that waste least of `size` bytes, between padding and coarseness."""
@@ -194,13 +195,3 @@ def _slabs(sizes: list[int], alignment: int, multiples: int) -> Iterator[Geometr
         yield Geometry(
             0, slab, tuple(max(n for n in divisors if n * page <= slab) for page in sizes)
         )
-
-
-def _describe(layer: Layer) -> list[object]:
-    """What a key records of a layer. Stored pages depend on it, so it lists fields by hand."""
-    if isinstance(layer, Recurrent):
-        return ["recurrent", layer.state_bytes]
-    if isinstance(layer, NoCache):
-        return []
-    scales = [layer.values_per_scale, layer.scale_dtype] if layer.values_per_scale else []
-    return [list(layer.token_shape), layer.dtype, layer.window, layer.sinks, scales]

@@ -1,4 +1,4 @@
-"""What keeps equal tokens apart: the model, the salt, the adapter and media."""
+"""What keeps equal tokens apart: the model, the salt, the adapter, media and encoder inputs."""
 
 from __future__ import annotations
 
@@ -32,10 +32,29 @@ class Media:
     length: int = count_field(1)
 
 
-def scope_of(identity: bytes, salt: str | bytes | None, adapter: str | None) -> bytes:
+@attrs.frozen
+class EncoderInput:
+    """What the encoder is given, whose output has `length` positions. It goes in `media`."""
+
+    digest: bytes | str = attrs.field(validator=lambda _, field, value: _tagged(field.name, value))
+    length: int = count_field(1)
+
+
+MediaItems = Iterable[Media | EncoderInput]
+
+
+def scope_of(
+    identity: bytes,
+    salt: str | bytes | None,
+    adapter: str | None,
+    encoder: EncoderInput | None = None,
+) -> bytes:
     salted = (
         bytes(_DIGEST_BYTES) if salt is None else hashlib.sha256(_tagged("salt", salt)).digest()
     )
+    if encoder is not None:
+        encoded = encoder.length.to_bytes(4, "little") + _tagged("digest", encoder.digest)
+        salted = hashlib.sha256(b"e" + salted + encoded).digest()
     if adapter is None:
         return identity + salted
     if not isinstance(adapter, str) or len(adapter) > MAX_ADAPTER_LENGTH:
@@ -50,11 +69,20 @@ def adapter_of(scope: bytes) -> str | None:
     return tagged[1:].decode(errors="surrogatepass") if tagged else None
 
 
-def media_marks(media: Iterable[Media], prompt_length: int) -> list[tuple[int, bytes]]:
-    """Each item's start and identity, in order."""
+def split_media(media: MediaItems) -> tuple[list[Media], EncoderInput | None]:
     items = list(media) if isinstance(media, Iterable) else [media]
-    if not all(isinstance(item, Media) for item in items):
-        raise InvalidArgumentError("media must be a list of kvflow.Media(digest, start, length)")
+    placed = [item for item in items if isinstance(item, Media)]
+    encoders = [item for item in items if isinstance(item, EncoderInput)]
+    if len(placed) + len(encoders) < len(items) or len(encoders) > 1:
+        raise InvalidArgumentError(
+            "media must be a list of kvflow.Media(digest, start, length), and at most one "
+            "kvflow.EncoderInput(digest, length)"
+        )
+    return placed, next(iter(encoders), None)
+
+
+def media_marks(items: list[Media], prompt_length: int) -> list[tuple[int, bytes]]:
+    """Each item's start and identity, in order."""
     if any(item.start + item.length > prompt_length for item in items):
         raise InvalidArgumentError(
             f"a media item runs past the prompt's {prompt_length} tokens; check its length"

@@ -2,8 +2,18 @@
 
 from kvflow.model.counts import MAX_LAYERS, MAX_TOKENS, as_int, count_field, whole_number
 from kvflow.model.dtypes import DTYPE_BITS, dtype_name
-from kvflow.model.hf.build import StatePart, hf_state_parts
-from kvflow.model.layers import Attention, LatentAttention, Layer, NoCache, Recurrent
+from kvflow.model.hf.layout import hf_state_parts
+from kvflow.model.hf.shapes import StatePart
+from kvflow.model.layers import (
+    Attention,
+    Buffer,
+    CrossAttention,
+    LatentAttention,
+    Layer,
+    NoCache,
+    Recurrent,
+    SharedKV,
+)
 from kvflow.model.spec import ModelSpec
 
 __all__ = [
@@ -11,11 +21,14 @@ __all__ = [
     "MAX_LAYERS",
     "MAX_TOKENS",
     "Attention",
+    "Buffer",
+    "CrossAttention",
     "LatentAttention",
     "Layer",
     "ModelSpec",
     "NoCache",
     "Recurrent",
+    "SharedKV",
     "StatePart",
     "as_int",
     "count_field",

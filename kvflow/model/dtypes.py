@@ -10,6 +10,7 @@ DTYPE_BITS = {
     "bfloat16": 16,
     "float8_e4m3fn": 8,
     "float8_e5m2": 8,
+    "float8_e8m0fnu": 8,
     "int8": 8,
     "uint8": 8,
     "float4_e2m1fn": 4,

@@ -58,3 +58,19 @@ def checked_length(capacity: Capacity, prompt_tokens: int, max_new_tokens: Any) 
             f"{limit} tokens; shorten the request{remedy}"
         )
     return length
+
+
+def check_encoder_length(capacity: Capacity, encoded: int, length: int) -> None:
+    """Whether a request of `length` tokens can ever have an encoder's output of this length."""
+    if not capacity.encoded:
+        raise InvalidArgumentError("the model has no cross-attention; leave the EncoderInput out")
+    if encoded > (capacity.encoder_limit or encoded):
+        raise RequestTooLargeError(
+            f"the encoder's {encoded} positions exceed the model's limit of "
+            f"{capacity.encoder_limit}; shorten its input"
+        )
+    if length and not capacity.fits(capacity.pages_needed(length, encoded=encoded)):
+        raise RequestTooLargeError(
+            f"the encoder's {encoded} positions and {length} tokens do not fit on the device; "
+            "shorten the request, or raise device_size"
+        )

@@ -109,18 +109,24 @@ class Offload:
         while True:
             generation = generations.current
             storable = min(limit, sequence.known // self._block * self._block)
-            if in_memory := books.probe(sequence, limit) >= storable:
+            if in_memory := books.probe(sequence, limit) >= storable and books.has_encoder(
+                sequence
+            ):
                 if self.hand_off_store is not None:
                     with anyio.move_on_after(_MEMORY_HIT_PATIENCE):
                         await generations.agree()
             else:
-                keys = generations.keys(books.block_keys(sequence, -(-limit // self._block)))
-                found = await self._while_agreeing(self._stores.lookup(keys))
+                keys = books.block_keys(sequence, -(-limit // self._block))
+                own = len(keys)
+                if sequence.encoder_length:
+                    keys = np.concatenate([keys, books.encoder_keys(sequence)])
+                found = await self._while_agreeing(self._stores.lookup(generations.keys(keys)))
             if generation == generations.current:
                 break
         if in_memory:
             return storable
-        sequence.set_stored(np.ascontiguousarray(found))
+        sequence.set_stored(np.ascontiguousarray(found[:own]))
+        sequence.set_encoder_stored(np.ascontiguousarray(found[own:]))
         return 0
 
     async def _while_agreeing(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -154,6 +160,10 @@ class Offload:
             depths = np.arange(len(keys), dtype=np.uint64) // np.uint64(groups) + np.uint64(1)
             lags = self._books.disk_lags(sequence, len(keys) // groups).repeat(groups)
             self._stores.touch(self._generations.keys(keys), _ranks(now - lags, depths))
+        if sequence.encoder_length and not sequence.needs_encoder:
+            keys = self._generations.keys(self._books.encoder_keys(sequence))
+            now = self._clock.wall_epoch + self._books.now
+            self._stores.touch(keys, _ranks(now, np.zeros(len(keys), np.uint64)))
 
     async def clear(self) -> None:
         """Record the new generation, and then free the room that older ones take."""
@@ -210,7 +220,8 @@ class Offload:
         pages = self._parcel_pages(sequence, parcel)
         self._own(parcel, pages.keys)
         loaded = bool((await self._load(sequence, pages)).all())
-        if loaded and self.traits[parcel.store].shared:
+        # At the very start of a chunk, a model with no other attention has no page to claim.
+        if loaded and len(pages) and self.traits[parcel.store].shared:
             return await self._stores.claim(pages.keys[:1], parcel.store)
         return loaded
 

@@ -6,17 +6,16 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from kvflow._native import core
 from kvflow._native.core import Outcome
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OutOfPagesError, StoreError
-from kvflow.layout.scope import Media, media_marks, scope_of
+from kvflow.layout.scope import MediaItems, media_marks, scope_of, split_media
 from kvflow.placement import LOADING, Placements
 from kvflow.runtime.admission import Admission
-from kvflow.runtime.arguments import prompt_length
+from kvflow.runtime.arguments import check_encoder_length, prompt_length
 from kvflow.runtime.arrival import Arrivals
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.generations import Generations
@@ -59,14 +58,21 @@ class Origins:
         self._books.clear()
 
     def open(
-        self, prompt: Any, salt: Salt, adapter: str | None, media: Iterable[Media], length: int
+        self, prompt: Any, salt: Salt, adapter: str | None, media: MediaItems, length: int
     ) -> core.Sequence:
         """A sequence that may grow to `length`. The caller must see that it is released."""
         room = self._room
-        scope = scope_of(room.layout.identity, salt, adapter)
-        plain = media is None or (isinstance(media, tuple) and not media)
-        marks = [] if plain else media_marks(media, prompt_length(prompt))
-        return self._books.open(scope, prompt, marks, length, length + room.capacity.overrun)
+        marks, encoder = [], None
+        if not (media is None or (isinstance(media, tuple) and not media)):
+            placed, encoder = split_media(media)
+            marks = media_marks(placed, prompt_length(prompt))
+        if encoder:
+            check_encoder_length(room.capacity, encoder.length, length)
+        scope = scope_of(room.layout.identity, salt, adapter, encoder)
+        sequence = self._books.open(scope, prompt, marks, length, length + room.capacity.overrun)
+        if encoder:
+            sequence.encoder_length = encoder.length
+        return sequence
 
     def begin(
         self,
@@ -226,6 +232,7 @@ class Origins:
             for _ in range(count):
                 sequence = books.open(b"", (), [], tokens, tokens + capacity.overrun)
                 sequence.make_dummy(prompt)
+                sequence.encoder_length = capacity.encoded
                 sequence.start_at(committed, reserved)
                 requests.append(self.begin(sequence, WARM_UP, step=capacity.decode_step))
                 place = partial(self._admission.place, requests[-1])

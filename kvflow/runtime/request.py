@@ -131,6 +131,7 @@ class Request:
             prompt_length=sequence.prompt_length,
             committed=sequence.committed,
             step=self.step,
+            encoded=sequence.encoder_length,
         )
 
     def promise(self, length: int | None = None) -> list[int]:
@@ -151,5 +152,6 @@ class Request:
     def tokens_with_pages(self) -> int:
         """Before its first reserve, the extra tokens have none."""
         sequence, config = self.sequence, self.room.config
-        blocks = max(len(sequence.page_table(group)) for group in range(len(sequence.held())))
-        return min(sequence.reserved + config.extra_tokens, blocks * config.tokens_per_block)
+        return min(
+            sequence.reserved + config.extra_tokens, sequence.blocks * config.tokens_per_block
+        )

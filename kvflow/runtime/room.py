@@ -60,10 +60,7 @@ class Room:
         return core.Settings(
             config.tokens_per_block,
             config.extra_tokens,
-            [
-                core.Group(one.page_bytes, one.window or 0, one.sinks, one.recurrent)
-                for one in groups
-            ],
+            [core.Group(one.page_bytes, one.kind.native()) for one in groups],
             _native_geometry(device),
             _native_geometry(self._host),
             min(chunk_bytes, device.size // 8),

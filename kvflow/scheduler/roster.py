@@ -14,7 +14,6 @@ from kvflow.errors import EngineError, KVFlowError, RequestTooLargeError
 from kvflow.lifecycle import State
 from kvflow.log import CALLBACK_ERRORS, log
 from kvflow.manager import KVCacheManager
-from kvflow.model import Recurrent
 from kvflow.runtime.line import Line
 from kvflow.runtime.tasks import Signal
 from kvflow.scheduler.generation import Generation
@@ -66,9 +65,7 @@ class Roster:
         on_status: Callable[[Generation], object] | None,
     ) -> None:
         self.manager, self.limits, self._on_status = manager, limits, on_status
-        config = manager.config
-        models = filter(None, (config.model, config.draft_model))
-        self._recurrent = any(isinstance(one, Recurrent) for m in models for one in m.layers)
+        self._recurrent = any(group.recurrent for group in manager._room.layout.groups)
         self.check_thread = manager._gate.check_thread
         self._slow_look_ups = False  # Whether any has had to wait for a store.
         self.counters = Counters()

@@ -12,7 +12,7 @@ import attrs
 from kvflow._native.core import read_tokens
 from kvflow.cache import Tokens
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedError
-from kvflow.layout.scope import Media
+from kvflow.layout.scope import MediaItems
 from kvflow.manager import MAX_PRIORITY, KVCacheManager
 from kvflow.model import as_int, whole_number
 from kvflow.runtime.arguments import checked_count
@@ -120,7 +120,7 @@ class Scheduler:
         payload: Any = None,
         salt: Salt = None,
         adapter: str | None = None,
-        media: Iterable[Media] = (),
+        media: MediaItems = (),
         prefilled: str | Fill | None = None,
         request_id: str | None = None,
     ) -> Generation:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from kvflow.batch import Batch
 from kvflow.cache import Cache, Tokens
 from kvflow.errors import KVFlowError
-from kvflow.layout.scope import Media
+from kvflow.layout.scope import EncoderInput, MediaItems
 from kvflow.manager import KVCacheManager
-from kvflow.model import Attention, LatentAttention, Recurrent
 from kvflow.runtime.origins import Salt
+from kvflow.testing.arrays import Array, arrays_of
 from kvflow.testing.device import GARBAGE
 from kvflow.testing.pool_bytes import PoolBytes
 
@@ -47,29 +46,20 @@ def mix(values: Hashes) -> Hashes:
 
 
 def prefix_hashes(
-    tokens: Tokens, salt: Salt = None, adapter: str | None = None, media: Iterable[Media] = ()
+    tokens: Tokens, salt: Salt = None, adapter: str | None = None, media: MediaItems = ()
 ) -> Hashes:
     """One number per token that depends on everything before it, as real KV does."""
     terms = np.asarray(tokens).astype(np.uint64) + (np.arange(len(tokens), dtype=np.uint64) << 32)
     for item in media:
-        terms[item.start : item.start + 1] ^= _number(item.digest, item.length)
+        start = 0 if isinstance(item, EncoderInput) else item.start
+        terms[start : start + 1] ^= _number(item.digest, item.length)
     return mix(np.cumsum(mix(terms ^ _number(salt, adapter))))
 
 
-@attrs.frozen(eq=False)
-class _Buffer:
-    """A layer's values, or its scales."""
-
-    layer: int
-    draft: bool
-    scales: bool
-    spec: Attention | LatentAttention | Recurrent
-    seed: np.uint64
-
-    def content(self, hashes: Hashes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        size = math.prod(shape)
-        words = mix(hashes ^ self.seed)[:, None] + np.arange(-(-size // 8), dtype=np.uint64) * _ODD
-        return words.view(np.uint8)[:, :size].reshape(len(hashes), *shape)
+def encoder_hashes(salt: Salt = None, adapter: str | None = None, media: MediaItems = ()) -> Hashes:
+    """One number per position of the encoder's output, which depends on all its input."""
+    inputs = [item for item in media if isinstance(item, EncoderInput)]
+    return ~prefix_hashes(np.zeros(sum(item.length for item in inputs)), salt, adapter, inputs)
 
 
 def _holds_foreign_nan(rows: NDArray[np.uint8], dtype: str) -> bool:
@@ -101,15 +91,15 @@ class FakeEngine:
         self._manager = manager
         self._block = manager.config.tokens_per_block
         self.bytes_checked = 0
-        self._buffers = []
-        for draft, model in enumerate((manager.config.model, manager.config.draft_model)):
-            for index, spec in enumerate(model.layers if model else ()):
-                if not isinstance(spec, Attention | LatentAttention | Recurrent):
-                    continue
-                for scales in (False, True)[: 2 if getattr(spec, "values_per_scale", None) else 1]:
-                    seed = _number(model and (model.name, model.revision), index, draft, scales)
-                    self._buffers.append(_Buffer(index, bool(draft), scales, spec, seed))
-        self._pools: dict[_Buffer, PoolBytes] = {}
+        self._seeds: dict[Array, np.uint64] = {}
+        for array in arrays_of(manager.config):
+            model = manager.config.draft_model if array.draft else manager.config.model
+            weights = model and (model.name, model.revision)
+            named = () if array.buffer is None else (array.buffer,)
+            self._seeds[array] = _number(
+                weights, array.layer, int(array.draft), array.scales, *named
+            )
+        self._pools: dict[Array, PoolBytes] = {}
 
     def check(self, cache: Cache, tokens: Tokens, **scope: Any) -> None:
         """Check all that the next token would read."""
@@ -120,12 +110,13 @@ class FakeEngine:
     ) -> None:
         """One forward pass: check the committed part of `tokens`, and write the rest.
 
-        Recurrent state is left at the end, or after `accepted` of the new tokens.
+        Recurrent state is left at the end, or after `accepted` of the new tokens. With
+        `draft_states`, it is left after each draft, for the commit to choose.
         """
         hashes = prefix_hashes(tokens, **scope)
-        for buffer in self._buffers:
-            table = cache.page_table(buffer.layer, draft=buffer.draft)
-            self._run(buffer, cache, table, hashes, accepted)
+        for array in self._seeds:
+            table = cache.page_table(array.layer, **array.where)
+            self._run(array, cache, table, hashes, accepted, scope)
 
     def forward_batch(
         self,
@@ -136,24 +127,33 @@ class FakeEngine:
         scopes: Sequence[dict[str, Any]] | None = None,
     ) -> None:
         """`forward` for each row, through the kernel tables."""
-        hashes = [
-            prefix_hashes(row, **(scopes[i] if scopes else {})) for i, row in enumerate(tokens)
-        ]
-        for buffer in self._buffers:
-            tables = batch.tables(buffer.layer, draft=buffer.draft)
+        scopes = scopes or [{}] * len(tokens)
+        hashes = [prefix_hashes(row, **scope) for row, scope in zip(tokens, scopes, strict=True)]
+        for array in self._seeds:
+            tables = batch.tables(array.layer, **array.where)
             for row, (cache, row_hashes) in enumerate(zip(batch.caches, hashes, strict=True)):
                 step, table = slice(*tables.query_starts[row : row + 2]), tables.page_table[row]
                 positions = np.arange(cache.committed_tokens, len(row_hashes))
                 if not np.array_equal(tables.positions[step], positions):
                     raise WrongBytesError(f"{cache!r} has other positions than those of its tokens")
-                if not isinstance(buffer.spec, Recurrent):
-                    blocks, offsets = np.divmod(positions, self._block)
-                    slots = table[blocks].astype(np.int64) * self._block + offsets
-                    if not np.array_equal(tables.write_slots[step], slots):
-                        raise WrongBytesError(f"{cache!r} has write slots outside its pages")
-                self._run(
-                    buffer, cache, table, row_hashes, None if accepted is None else accepted[row]
-                )
+                if not np.array_equal(
+                    tables.write_slots[step], self._slots(array, table, positions)
+                ):
+                    raise WrongBytesError(f"{cache!r} has write slots outside its pages")
+                read = encoder_hashes(**scopes[row]) if array.encoded else row_hashes
+                if tables.lengths[row] != len(read):
+                    raise WrongBytesError(f"{cache!r} has a wrong length in {array}")
+                right = None if accepted is None else accepted[row]
+                self._run(array, cache, table, row_hashes, right, scopes[row])
+
+    def _slots(self, array: Array, table: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
+        if array.encoded:
+            return np.full(len(positions), -1)
+        if array.kind.recurrent:
+            later = np.arange(len(positions))[::-1]
+            return np.asarray(table[np.where(later < len(table), later, 0)])
+        blocks, offsets = np.divmod(positions, self._block)
+        return np.asarray(table[blocks].astype(np.int64) * self._block + offsets)
 
     async def feed(
         self, cache: Cache, tokens: Tokens, *, chunk: int | None = None, **scope: Any
@@ -183,76 +183,97 @@ class FakeEngine:
                 await self.feed(cache, np.concatenate([prompt, generated]), chunk=chunk, **scope)
         return cache.reused_tokens
 
-    def _pool(self, buffer: _Buffer, pages: NDArray[Any]) -> PoolBytes:
-        pool = self._pools.get(buffer)
+    def _pool(self, array: Array, pages: NDArray[Any]) -> PoolBytes:
+        pool = self._pools.get(array)
         if pool is None or pages.max() >= pool.pages:  # The device may have grown.
-            view = self._manager.pool(buffer.layer, draft=buffer.draft, scales=buffer.scales)
-            pool = self._pools[buffer] = PoolBytes(view)
+            view = self._manager.pool(array.layer, scales=array.scales, **array.where)
+            pool = self._pools[array] = PoolBytes(view)
         return pool
+
+    def _content(self, array: Array, hashes: Hashes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        size = math.prod(shape)
+        steps = np.arange(-(-size // 8), dtype=np.uint64) * _ODD
+        words = mix(hashes ^ self._seeds[array])[:, None] + steps
+        return words.view(np.uint8)[:, :size].reshape(len(hashes), *shape)
 
     def _run(
         self,
-        buffer: _Buffer,
+        array: Array,
         cache: Cache,
         table: NDArray[Any],
         hashes: Hashes,
         accepted: int | None,
+        scope: dict[str, Any],
     ) -> None:
-        start, spec = cache.committed_tokens, buffer.spec
-        if isinstance(spec, Recurrent):
-            pool = self._pool(buffer, table[:1])
-            if start:
-                expected = buffer.content(hashes[start - 1 : start], pool.page_shape)
-                self._compare(buffer, cache, pool.read(table[:1]), expected, np.array([start - 1]))
-            else:
-                self._check_masked(buffer, cache, pool.read(table[:1]), "float32")
-            if (end := len(hashes) if accepted is None else start + accepted) > start:
-                pool.write(table[:1], buffer.content(hashes[end - 1 : end], pool.page_shape))
-            return
-        positions = np.arange(len(hashes))
-        if spec.window is not None:
-            positions = positions[(positions < spec.sinks) | (positions > start - spec.window)]
+        start = cache.committed_tokens
+        if array.kind.recurrent:
+            self._run_state(array, cache, table, hashes, accepted)
+        elif not array.encoded:
+            self._run_entries(array, cache, table, hashes, start)
+        elif not cache.needs_encoder or len(hashes) > start:
+            encoded = encoder_hashes(**scope)
+            self._run_entries(
+                array, cache, table, encoded, 0 if cache.needs_encoder else len(encoded)
+            )
+
+    def _run_state(
+        self, array: Array, cache: Cache, table: NDArray[Any], hashes: Hashes, accepted: int | None
+    ) -> None:
+        start, pool = cache.committed_tokens, self._pool(array, table)
+        if start:
+            expected = self._content(array, hashes[start - 1 : start], pool.page_shape)
+            self._compare(array, cache, pool.read(table[:1]), expected, np.array([start - 1]))
+        else:
+            self._check_masked(array, cache, pool.read(table[:1]), "float32")
+        states = hashes[start:][::-1][: len(table)]
+        if accepted is not None:
+            end = start + accepted
+            if len(hashes) - end >= len(states) or end < cache.prompt_tokens:
+                states = hashes[start:end][-1:]  # No commit will bring that one back.
+        if len(states):
+            pool.write(table[: len(states)], self._content(array, states, pool.page_shape))
+
+    def _run_entries(
+        self, array: Array, cache: Cache, table: NDArray[Any], hashes: Hashes, start: int
+    ) -> None:
+        stretches = [*array.visible(start), (start, len(hashes))]
+        positions = np.concatenate([np.arange(*stretch) for stretch in stretches])
+        positions = positions[(positions + 1) % array.tokens_per_entry == 0]
         if not len(positions):
             return
         blocks, rows = np.unique(positions // self._block, return_inverse=True)
         if blocks[-1] >= len(table) or not table[blocks].all():
-            raise WrongBytesError(f"{cache!r} lacks a page that layer {buffer.layer} needs")
-        pages, offsets = table[blocks], positions % self._block
-        pool = self._pool(buffer, pages)
+            raise WrongBytesError(f"{cache!r} lacks a page that {array} needs")
+        pages, offsets = table[blocks], positions % self._block // array.tokens_per_entry
+        pool = self._pool(array, pages)
         data = pool.read(pages)
-        by_token = np.moveaxis(data, self._token_axis(spec), 1)
-        expected = buffer.content(hashes[positions], by_token.shape[2:])
+        entries = np.moveaxis(data, array.token_axis, 1)
+        expected = self._content(array, hashes[positions], entries.shape[2:])
         old = int(np.searchsorted(positions, start))
-        self._compare(buffer, cache, by_token[rows[:old], offsets[:old]], expected[:old], positions)
-        masked = np.ones(by_token.shape[:2], np.bool_)
+        self._compare(array, cache, entries[rows[:old], offsets[:old]], expected[:old], positions)
+        masked = np.ones(entries.shape[:2], np.bool_)
         masked[rows, offsets] = False
-        self._check_masked(buffer, cache, by_token[masked], pool.dtype)
+        self._check_masked(array, cache, entries[masked], pool.dtype)
         if len(stale := np.setdiff1d(table[: blocks[-1]], pages)):
-            whole = np.moveaxis(self._pool(buffer, stale).read(stale), self._token_axis(spec), 1)
-            self._check_masked(buffer, cache, np.concatenate(list(whole)), pool.dtype)
+            whole = np.moveaxis(self._pool(array, stale).read(stale), array.token_axis, 1)
+            self._check_masked(array, cache, np.concatenate(list(whole)), pool.dtype)
         if old < len(positions):
-            by_token[rows[old:], offsets[old:]] = expected[old:]
+            entries[rows[old:], offsets[old:]] = expected[old:]
             pool.write(pages[rows[old] :], data[rows[old] :])
 
-    def _token_axis(self, spec: Attention | LatentAttention) -> int:
-        if isinstance(spec, LatentAttention):
-            return 1
-        return 2 if self._manager.config.layout == "NHD" else 3
-
     def _check_masked(
-        self, buffer: _Buffer, cache: Cache, rows: NDArray[np.uint8], dtype: str
+        self, array: Array, cache: Cache, rows: NDArray[np.uint8], dtype: str
     ) -> None:
         """A kernel multiplies these by zero."""
         if rows.any() and _holds_foreign_nan(rows.reshape(len(rows), -1), dtype):
-            layer = f"{'draft ' * buffer.draft}layer {buffer.layer}"
             raise WrongBytesError(
-                f"{cache!r} read a NaN that {layer} did not write, in a masked part of a page; "
+                f"{cache!r} read a NaN that {array} did not write, in a masked part of a page; "
                 "something wrote outside its own slots"
             )
 
     def _compare(
         self,
-        buffer: _Buffer,
+        array: Array,
         cache: Cache,
         found: NDArray[np.uint8],
         expected: NDArray[np.uint8],
@@ -260,6 +281,5 @@ class FakeEngine:
     ) -> None:
         if not np.array_equal(found, expected):
             first = positions[np.argwhere(found != expected)[0][0]]
-            layer = f"{'draft ' * buffer.draft}layer {buffer.layer}"
-            raise WrongBytesError(f"{cache!r} read wrong bytes at position {first} of {layer}")
+            raise WrongBytesError(f"{cache!r} read wrong bytes at position {first} of {array}")
         self.bytes_checked += found.size

@@ -41,6 +41,9 @@ def plan(capsys, *words):
         ("DeepSeek-V3", 70_272, 0, 0),
         ("Qwen3.5-9B", 32_768, 0, 52),
         ("Nemotron-H-56B-Base-8K", 40_960, 0, None),
+        ("Llama-4-Scout", 49_152, 147_456, 0),
+        ("DeepSeek-V3.2", 85_888, 0, 0),
+        ("DeepSeek-V4-Flash", 21 * (512 + 128) * 2 // 4 + 20 * 512 * 2 // 128, 43 * 512 * 2, 6),
     ],
 )
 def test_published_models_cost_what_they_should(capsys, name, full, window, state_megabytes):
@@ -96,9 +99,74 @@ def test_the_table_shows_the_figures(capsys, config):
         ("--tensor-parallel 3", "4 KV heads"),
         ("--pipeline-parallel 0", "--pipeline-parallel must be"),
         ("--tokens-per-block 0", "tokens_per_block"),
+        ("--layers NoCache()", "or else --layers"),
+        ("--encoder-length 0", "--encoder-length must be"),
         ("--draft-model missing.json", "missing.json"),
     ],
 )
 def test_a_bad_option_is_named(capsys, config, flags, cause):
     assert main(["plan", config, *flags.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+async def test_the_scheduler_decodes_as_many_together_as_the_plan_says(capsys, config):
+    figures = plan(capsys, config, "--device-size", "40MiB", "--length", 1500)
+    model = kvflow.ModelSpec.from_hf_config(HYBRID)
+    same, most = kvflow.Config(model, device="meta", device_size="40MiB"), 0
+    async with kvflow.KVCacheManager(same) as manager, kvflow.Scheduler(manager) as scheduler:
+        waiting = [scheduler.submit([n] * 1400, max_new_tokens=100) for n in range(60)]
+        async for step in scheduler:
+            most = max(most, len(step.batch))
+            await step.report([0] * int(step.samples.sum()))
+            if scheduler.stats().steps > 150:
+                break
+        del waiting
+    assert figures["max_resident_sequences"] * 2 < most == figures["max_decoding_sequences"]
+
+
+def test_layers_by_hand_plan_as_their_config_does(capsys, config):
+    layers = ["--layers", "6 * Attention(4, 32, window=100)", "--layers", " Attention(4, 32)*1"]
+    by_hand, read = (plan(capsys, *one, "--length", 900) for one in (layers, [config]))
+    for key in ("groups", "max_resident_sequences", "dtype"):
+        assert by_hand[key] == read[key]
+    hybrid = "Attention(1, 8, dtype='fp8', buffers={'a': CrossAttention(1, 8), 'b': Recurrent(64)})"
+    flags = ["--layers", hybrid, "--length", 15, "--draft-tokens", 1, "--encoder-length", 32]
+    figures = plan(capsys, *flags, "--draft-states")
+    assert figures["cross_attention_bytes_per_position"] == 32
+    assert figures["lengths"][0]["bytes_per_request"] == 16 * 16 + 32 * 32 + 2 * 64
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("print(1)", "not understood"),
+        ("Attention(8", "not understood"),
+        ("Attention(heads=8)", "not understood"),
+        ("Attention(0, 8)", "kv_heads must be"),
+        ("9999 * NoCache()", "a count must be"),
+        ("8", "layers must be"),
+    ],
+)
+def test_bad_layers_are_named(capsys, text, cause):
+    assert main(["plan", "--layers", text]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_name_is_fetched_from_the_hub_and_its_fp8_cache_pointed_out(
+    capsys, tmp_path, monkeypatch
+):
+    hub = pytest.importorskip("huggingface_hub")
+    files = {"config.json": HYBRID, "hf_quant_config.json": {"kv_cache_quant_algo": "FP8"}}
+
+    def download(name, file):
+        if name != "someone/model-1.5":
+            raise OSError("404")
+        (tmp_path / file).write_text(json.dumps(files[file]))
+        return str(tmp_path / file)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    plain, auto = (plan(capsys, "someone/model-1.5", *more) for more in ((), ("--dtype", "auto")))
+    assert "hf_quant_config.json states a KV cache in float8_e4m3fn" in plain["notes"][0]
+    assert plain["window_bytes_per_token"] == 2 * auto["window_bytes_per_token"]
+    assert main(["plan", "someone/other"]) == 2
+    assert "hub did not give its config.json (OSError: 404)" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from tiny_models import (
 
 import kvflow
 from kvflow.integrations.transformers import PagedModel, model_spec
-from kvflow.model.hf.families import FAMILIES
+from kvflow.model.hf.families import SIZED as FAMILIES
 
 BLOCK = 4
 REFUSED = {

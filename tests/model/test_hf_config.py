@@ -26,6 +26,7 @@ SMALL = {
     "torch_dtype": "bfloat16",
 }
 TEXT = json.dumps(SMALL, indent=2)
+NEW = {"model_type": "new", "sliding_window": None}
 HYBRID = {"model_type": "qwen3_5_text", "dtype": "bfloat16"}
 read = ModelSpec.from_hf_config
 
@@ -41,6 +42,14 @@ read = ModelSpec.from_hf_config
         ("DeepSeek-V3", 70_272, 0, 0, 163_840),
         ("Qwen3.5-9B", 32_768, 0, 24 * (8192 * 4 * 2 + 32 * 128 * 128 * 4), 262_144),
         ("Nemotron-H-56B-Base-8K", 40_960, 0, 54 * (20480 * 4 * 2 + 256 * 64 * 256 * 4), 8192),
+        ("Qwen3-VL-8B", 147_456, 0, 0, 262_144),
+        ("Kimi-K2.5", 70_272, 0, 0, 262_144),
+        ("MiniMax-M2.5", 253_952, 0, 0, 196_608),
+        ("Gemma-4-31B", 81_920, 819_200, 0, 262_144),
+        ("Llama-4-Scout", 49_152, 147_456, 0, 10_485_760),
+        ("DeepSeek-V3.2", 85_888, 0, 0, 163_840),
+        ("GLM-5", 109_824, 0, 0, 202_752),
+        ("Qwen3.5-122B-NVFP4", 24_576, 0, 36 * (12288 * 4 * 2 + 64 * 128 * 128 * 4), 262_144),
     ],
 )
 def test_published_configs(name, full, windowed, state, max_length):
@@ -49,6 +58,46 @@ def test_published_configs(name, full, windowed, state, max_length):
     assert spec.bytes_per_token == full + windowed
     assert sum(getattr(one, "state_bytes", 0) for one in spec.layers) == state
     assert spec.max_length == max_length
+
+
+def test_a_family_in_no_table_is_read_from_the_common_fields():
+    new = SMALL | NEW | {"attention_bias": True, "n_shared_experts": 2, "use_mla": False}
+    assert read(new).layers == (Attention(2, 32, dtype="bfloat16"),) * 2
+    assert read({"model_type": "new_vl", "llm_config": new}).layers == read(new).layers
+    latent = new | {"kv_lora_rank": 16, "qk_rope_head_dim": 4, "v_head_dim": 8}
+    assert read(latent).layers == (LatentAttention(20, dtype="bfloat16"),) * 2
+    mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+    assert read(new | mixed | {"v_head_dim": 8}).layers == tuple(
+        Attention(2, 32, dtype="bfloat16", value_dim=8, window=window) for window in (9, None)
+    )
+
+
+def test_default_names_are_those_that_stored_pages_have():
+    assert read(SMALL).name == "mistral-37030a8141ef7264"
+    assert read(HYBRID).name == "qwen3_5_text-44daf3cad87ef6f0"
+
+
+@pytest.mark.parametrize(
+    ("stated", "beside", "dtype"),
+    [
+        ({"quant_method": "fp8"}, None, "bfloat16"),
+        ({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, None, "float8_e4m3fn"),
+        ({"kv_cache_scheme": None}, {"kv_cache_quant_algo": "FP8"}, "float8_e4m3fn"),
+        (None, {"kv_cache_quant_algo": "NVFP4"}, "float4_e2m1fn"),
+        (None, {"quant_algo": "FP8", "kv_cache_quant_algo": None}, "bfloat16"),
+        ({"kv_cache_scheme": {"num_bits": 3, "type": "int"}}, None, None),
+    ],
+)
+def test_only_auto_obeys_a_stated_kv_dtype(stated, beside, dtype, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | {"quantization_config": stated}))
+    if beside:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": beside}))
+    assert read(tmp_path).layers[0].dtype == "bfloat16"
+    if dtype:
+        assert read(tmp_path, dtype="auto") == read(tmp_path, dtype=dtype)
+    else:
+        with pytest.raises(ConfigError, match="kv_cache_scheme states 'int3'"):
+            read(tmp_path, dtype="auto")
 
 
 @pytest.mark.parametrize(
@@ -115,8 +164,19 @@ def test_a_small_kv_dtype_leaves_recurrent_state_alone():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "llama4"}, "line 2: .*'llama4' is not known"),
-        ({"model_type": "mllama", "text_config": SMALL}, "'mllama' is not known"),
+        ({"model_type": "paligemma", "text_config": SMALL}, "line 2: .*'paligemma' is not read"),
+        ({"model_type": "new"}, "line 8: sliding_window is set"),
+        (NEW | {"num_key_value_heads": ...}, "num_key_value_heads is not stated"),
+        (NEW | {"num_hidden_layers": ...}, "num_hidden_layers must be"),
+        (NEW | {"num_query_groups": 2}, "line 16: 'num_query_groups' may change"),
+        (NEW | {"is_encoder_decoder": True}, "'is_encoder_decoder' may change"),
+        (NEW | {"is_causal": False}, "'is_causal' may change"),
+        (NEW | {"architectures": ["NewForMaskedLM"]}, "not known to generate"),
+        (NEW | {"text_config": {"hidden_size": 8}}, "text_config has no model_type"),
+        (NEW | {"text_config": SMALL, "cross_attn_every": 4}, "'cross_attn_every' may change"),
+        ({"model_type": "bert"}, "is an encoder"),
+        ({"kv_lora_rank": 64}, "'kv_lora_rank' may change"),
+        ({"cla_share_factor": 2}, "'cla_share_factor' may change"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "llama"}, "line 8: sliding_window is set"),
         ({"model_type": "llava"}, "needs its text_config"),
@@ -125,9 +185,9 @@ def test_a_small_kv_dtype_leaves_recurrent_state_alone():
         ({"layer_types": ["full_attention", "chunked_attention"]}, "1 is 'chunked_attention'"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "1 is 'linear_attention'"),
         ({"layer_types": ["full_attention"]}, "1 layers, but num_hidden_layers is 2"),
-        ({"attention_chunk_size": 64}, "chunked attention"),
-        ({"num_kv_shared_layers": 1}, "KV shared between layers"),
-        ({"add_cross_attention": True}, "cross attention"),
+        ({"attention_chunk_size": 64}, "'attention_chunk_size' may change"),
+        ({"num_kv_shared_layers": 1}, "'num_kv_shared_layers' may change"),
+        ({"add_cross_attention": True}, "'add_cross_attention' may change"),
         ({"num_hidden_layers": 10**9}, "line 3: num_hidden_layers must be .* 4,096"),
         ({"model_type": "bamba", "sliding_window": None, "mamba_d_conv": 0}, "16: mamba_d_conv"),
         ({"num_hidden_layers": True}, "line 3: num_hidden_layers"),
@@ -141,7 +201,8 @@ def test_a_small_kv_dtype_leaves_recurrent_state_alone():
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(change, cause, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(SMALL | change, indent=2))
+    given = {key: value for key, value in (SMALL | change).items() if value is not ...}
+    (tmp_path / "config.json").write_text(json.dumps(given, indent=2))
     with pytest.raises(ConfigError, match=rf"config\.json.*{cause}"):
         read(tmp_path)
 

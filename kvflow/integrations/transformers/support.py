@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from kvflow.errors import ConfigError
 from kvflow.model import LatentAttention, ModelSpec
+from kvflow.model.hf.families import SIZED
 
 # Given more than one token, transformers' scan in these ignores the state that it is handed.
 _SCANS_FROM_ZERO = ("falcon_mamba", "jamba", "mamba")
@@ -39,6 +40,8 @@ def model_spec(
     config = model.config.get_text_config()
     if any(isinstance(layer, LatentAttention) for layer in spec.layers):
         raise unsupported(model, "uses latent attention")
+    if config.model_type not in SIZED:
+        raise unsupported(model, "is of a family that has not been tried")
     if config.model_type in _SCANS_FROM_ZERO:
         raise unsupported(model, "has Mamba 1 layers that cannot continue a prompt")
     if getattr(config, "alibi", False):

@@ -7,6 +7,7 @@ import json
 import numbers
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -45,9 +46,6 @@ class HasToDict(Protocol):
     def to_dict(self) -> Mapping[str, Any]: ...
 
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | HasToDict
-
-
 @attrs.frozen
 class Fields:
     """One section of a config. Its errors name the file and, where it has the key, the line."""
@@ -57,9 +55,14 @@ class Fields:
     text: str = ""
     start: int = 0
     spellings: Mapping[str, str] = attrs.field(factory=dict)
+    consulted: set[str] = attrs.field(factory=set)
+    """The keys that the reader has asked for, and so understands."""
+    path: Path | None = None
 
     def _find(self, key: str) -> int | None:
-        found = re.compile(rf'"\s*{key}\s*"\s*:', re.IGNORECASE).search(self.text, self.start)
+        found = re.compile(rf'"\s*{re.escape(key)}\s*"\s*:', re.IGNORECASE).search(
+            self.text, self.start
+        )
         return found.start() if found else None
 
     def error(self, key: str, cause: str) -> ConfigError:
@@ -72,6 +75,7 @@ class Fields:
         return ConfigError(f"{self.origin}, line {line}: {cause}")
 
     def get(self, key: str) -> Any:
+        self.consulted.update((key, self.spellings.get(key, key)))
         return self.values.get(key)
 
     def count(self, key: str, low: int = 1, high: int = _MAX_EXTENT) -> int:
@@ -107,7 +111,18 @@ class Fields:
         value = self.get(key)
         if not isinstance(value, dict | None):
             raise self.error(key, f"{key} must be an object, not {quoted(value)}")
-        return attrs.evolve(self, values=value or {}, start=self._find(key) or self.start)
+        start = self._find(key) or self.start
+        return attrs.evolve(self, values=value or {}, start=start, spellings={}, consulted=set())
+
+    def entry(self, key: str, layer: int) -> Any:
+        """What a list with one entry for each layer says of this one."""
+        if layer >= len(listed := self.items(key)):
+            raise self.error(key, f"{key} has no entry for layer {layer}")
+        return listed[layer]
+
+    def overridden(self, changes: Mapping[str, Any]) -> Fields:
+        layered: Any = (changes, self.values)
+        return attrs.evolve(self, values=ChainMap(*layered)) if changes else self
 
     def completed(self, defaults: Mapping[str, Any], aliases: Mapping[str, str]) -> Fields:
         """These fields under their usual names, with defaults for those that are left out."""
@@ -124,6 +139,9 @@ class Fields:
         """A fingerprint that ignores order, spelling and transformers' bookkeeping."""
         text = json.dumps([_essence(self.values), extra], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | HasToDict | Fields
 
 
 def _essence(value: Any) -> Any:
@@ -199,7 +217,9 @@ def _read(path: Path) -> str:
 
 def load(source: Source) -> Fields:
     """The top level of a config."""
-    origin, text = "the config", ""
+    if isinstance(source, Fields):
+        return source
+    origin, text, path = "the config", "", None
     values: object
     if isinstance(source, str | os.PathLike):
         path = _locate(source)
@@ -223,4 +243,4 @@ def load(source: Source) -> Fields:
         raise ConfigError(f"{origin}: {error}") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{origin}: a config is one JSON object, not {quoted(values)}")
-    return Fields(values, origin, text)
+    return Fields(values, origin, text, path=path)

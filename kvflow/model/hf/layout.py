@@ -2,109 +2,161 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import attrs
 
 from kvflow.errors import ConfigError
 from kvflow.model.counts import MAX_LAYERS, MAX_TOKENS
-from kvflow.model.hf.families import FAMILIES, FULL, RECURRENT, SLIDING, WRAPPERS, Family
+from kvflow.model.dtypes import DTYPE_BITS, dtype_name
+from kvflow.model.hf import patterns
+from kvflow.model.hf.families import FAMILIES, FLAT, REFUSED, WRAPPERS
+from kvflow.model.hf.family import COMMON, Family
 from kvflow.model.hf.fields import Fields, Source, load
-from kvflow.model.hf.states import State
+from kvflow.model.hf.patterns import FULL, MLP, RECURRENT, SLIDING
+from kvflow.model.hf.quantization import stated_kv_dtype
+from kvflow.model.hf.screening import BY_HAND, screen, screen_wrapper
+from kvflow.model.hf.seq2seq import COMPOSITES, ENCODER_DECODERS
+from kvflow.model.hf.shapes import NOTHING, Cross, Dtypes, Heads, Latent, Shape, Shared, StatePart
 from kvflow.textfile import quoted
 
-_BY_HAND = "describe its layers with ModelSpec(name, layers)"
+KNOWN = {**FAMILIES, **ENCODER_DECODERS}
+
 _ACTIVATION_DTYPES = ("float32", "float16", "bfloat16")
-_NOTHING = "mlp"
+_SHORT_DTYPE_NAMES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "fp4": "float4_e2m1fn",
+}
 _OTHER_SPELLINGS = {
     "attention": FULL,
     "*": FULL,
     "mamba": RECURRENT,
     "m": RECURRENT,
-    "moe": _NOTHING,
-    "e": _NOTHING,
-    "-": _NOTHING,
+    "moe": MLP,
+    "e": MLP,
+    "-": MLP,
+    **dict.fromkeys(
+        ("deepseek_sparse_attention", "qwen_sparse_attention", "minimax_m3_sparse"),
+        patterns.INDEXED,
+    ),
 }
-_UNSUPPORTED = {
-    "add_cross_attention": "cross attention",
-    "attention_chunk_size": "chunked attention",
-    "cross_attention_layers": "cross attention",
-    "index_topk": "sparse attention with an index",
-    "is_encoder_decoder": "cross attention",
-    "kv_sharing_modes": "KV shared between layers",
-    "num_kv_shared_layers": "KV shared between layers",
-    "per_layer_config": "settings that differ by layer",
-    "use_bidirectional_attention": "bidirectional attention",
-}
-
-
-@attrs.frozen
-class Heads:
-    kv_heads: int
-    head_dim: int
-    window: int | None
-
-
-@attrs.frozen
-class Latent:
-    dim: int
+_WINDOWED = (SLIDING, patterns.HYBRID_SLIDING, patterns.SPARSE_HISTORY, patterns.DENSE_HISTORY)
+_TEXT_SECTIONS = ("text_config", "thinker_config", "llm_config", "language_config")
+_GENERATORS = ("causallm", "conditionalgeneration", "lmheadmodel")
 
 
 @attrs.frozen
 class Layout:
-    """A model's cache shapes. A layer that keeps nothing is None."""
+    """A model's cache shapes."""
 
-    origin: str
+    top: Fields
     name: str
-    layers: tuple[Heads | Latent | State | None, ...]
+    layers: tuple[Shape, ...]
     max_length: int | None
+    max_encoder_length: int | None
     stated_dtype: str | None
 
-    def model_dtype(self, remedy: str) -> str:
+    def dtypes(self, asked: object) -> Dtypes:
+        if isinstance(asked, str) and asked.lower() == "auto":
+            asked, _ = stated_kv_dtype(self.top) or (None, None)
+        if asked is None:
+            kv = self._model_dtype("give the KV's dtype, such as bfloat16")
+        else:
+            kv = kv_dtype_name(asked)
+        remedy = f"recurrent state is not {kv}, so set it there"
+        return Dtypes(kv, lambda: kv if DTYPE_BITS[kv] >= 16 else self._model_dtype(remedy))
+
+    def _model_dtype(self, remedy: str) -> str:
         """The dtype that the model computes in."""
         if self.stated_dtype is None:
-            raise ConfigError(f"{self.origin}: the model's dtype is not stated; {remedy}")
+            raise ConfigError(f"{self.top.origin}: the model's dtype is not stated; {remedy}")
         if self.stated_dtype not in _ACTIVATION_DTYPES:
             raise ConfigError(
-                f"{self.origin}: dtype {quoted(self.stated_dtype)} is none of "
+                f"{self.top.origin}: dtype {quoted(self.stated_dtype)} is none of "
                 f"{', '.join(_ACTIVATION_DTYPES)}, so it does not describe the cache; {remedy}"
             )
         return self.stated_dtype
 
 
+def kv_dtype_name(dtype: object) -> str:
+    return dtype_name(_SHORT_DTYPE_NAMES.get(str(dtype).lower(), dtype))
+
+
+def hf_state_parts(source: Source, *, dtype: object = None) -> dict[int, tuple[StatePart, ...]]:
+    """By layer number, the tensors that fill `state_bytes`: convolution, then recurrent state."""
+    layout = read_layout(source)
+    dtypes = layout.dtypes(dtype)
+    parts = (shape.state_parts(dtypes) for shape in layout.layers)
+    return {number: found for number, found in enumerate(parts) if found}
+
+
 def read_layout(source: Source) -> Layout:
     """Read a config, or raise a ConfigError that names what is not understood."""
     top = load(source)
-    fields, family = _text_model(top)
+    wrappers, fields, model_type = _text_model(top)
+    family = KNOWN.get(model_type, COMMON)
+    if family is COMMON:
+        _check_generates(top)
+    fields = fields.completed(family.defaults, family.aliases)
+    fields = fields.overridden(family.derived(fields))
+    cross = family.cross(fields) or (bool(wrappers) and top.word("model_type") in COMPOSITES)
+    if cross:
+        for part in (*wrappers, fields):
+            part.consulted.update(("is_encoder_decoder", "add_cross_attention"))
     max_length = _max_length(fields, family)
     types = _layer_types(fields, family, max_length)
-    shapes = {one: _shape(one, fields, family, max_length) for one in dict.fromkeys(types)}
-    layers = tuple(shapes[one] for one in types)
+    numbers = range(len(types))
+    layers = [_shape(fields, family, types, number, max_length, cross) for number in numbers]
+    if family.passes:
+        layers = [layers[number] for number in family.passes(fields, numbers)]
+    encoded = None
+    if cross and family.encoder_limit:
+        encoded = fields.count_or_none(family.encoder_limit, MAX_TOKENS)
+    screen(fields, family.harmless, new=family is COMMON)
+    for wrapper in wrappers:
+        screen_wrapper(wrapper)
     # A wrapper's dtype comes first: transformers loads its text model in that.
-    stated = (part.word(key) for part in (top, fields) for key in ("dtype", "torch_dtype"))
+    stated = (part.word(key) for part in (*wrappers, fields) for key in ("dtype", "torch_dtype"))
     dtype = next((one for one in stated if one not in ("", "auto")), family.dtype)
     label = top.get("_name_or_path") or top.word("model_type")
-    name = f"{label}-{top.digest(repr([one and attrs.astuple(one) for one in layers]))}"
-    return Layout(top.origin, name, layers, max_length, dtype)
+    name = f"{label}-{top.digest(repr([one.signature for one in layers]))}"
+    return Layout(top, name, tuple(layers), max_length, encoded, dtype)
 
 
-def _text_model(top: Fields) -> tuple[Fields, Family]:
+def _text_model(top: Fields) -> tuple[list[Fields], Fields, str]:
+    """The sections around the text model, its own, and its type."""
+    wrappers: list[Fields] = []
     fields, model_type = top, top.word("model_type")
     if not model_type:
         raise top.error("model_type", "there is no model_type; give a Hugging Face config.json")
-    if model_type in WRAPPERS:
-        fields = top.section("text_config")
-        if not fields.values:
-            raise top.error("model_type", f"a {model_type} config needs its text_config")
-        model_type = fields.word("model_type") or WRAPPERS[model_type]
-    if model_type not in FAMILIES:
-        raise fields.error(
-            "model_type", f"the layout of model_type {quoted(model_type)} is not known; {_BY_HAND}"
-        )
-    for key, feature in _UNSUPPORTED.items():
-        for part in (fields, top):
-            if part.get(key):
-                raise part.error(key, f"{key} asks for {feature}, which is not supported")
-    family = FAMILIES[model_type]
-    return fields.completed(family.defaults, family.aliases), family
+    while model_type not in KNOWN:
+        if model_type in REFUSED:
+            cause = f"model_type {quoted(model_type)} is not read: {REFUSED[model_type]}"
+            raise fields.error("model_type", cause)
+        keys = [COMPOSITES[model_type]] if model_type in COMPOSITES else _TEXT_SECTIONS
+        key = next((key for key in keys if fields.section(key).values), None)
+        if key is None:
+            if model_type in FLAT or not (model_type in WRAPPERS or model_type in COMPOSITES):
+                return wrappers, fields, WRAPPERS.get(model_type, model_type)
+            raise fields.error("model_type", f"a {model_type} config needs its {keys[0]}")
+        wrappers.append(fields)
+        fields = fields.section(key)
+        model_type = fields.word("model_type") or WRAPPERS.get(model_type, "")
+        if not model_type:
+            raise wrappers[-1].error(key, f"{key} has no model_type; add the text model's")
+    return wrappers, fields, model_type
+
+
+def _check_generates(top: Fields) -> None:
+    """An encoder has the same fields as a decoder, and no cache."""
+    classes = [str(one) for one in top.items("architectures")]
+    if classes and not any(one.endswith(_GENERATORS) for one in classes):
+        cause = f"architectures names {quoted(classes[0])}, which is not known to generate text"
+        raise top.error("architectures", f"{cause}; {BY_HAND}")
 
 
 def _max_length(fields: Fields, family: Family) -> int | None:
@@ -129,16 +181,16 @@ def _layer_types(fields: Fields, family: Family, max_length: int | None) -> list
     total = fields.count_or_none("num_hidden_layers", MAX_LAYERS)
     key, listed = "layer_types", fields.items("layer_types")
     if not listed and family.pattern is None:
-        key = "hybrid_override_pattern"
-        listed = list(fields.word(key))
+        key, listed = "hybrid_override_pattern", list(fields.word("hybrid_override_pattern"))
         if not listed:
-            raise fields.error(key, f"the config needs {key} or layers_block_type")
+            raise fields.error("layer_types", "the config needs layer_types, one for each layer")
     if not listed and family.pattern is not None:
-        if not family.windowed and _has_window(fields) and _window(fields, max_length):
+        expected = family.windowed and family.pattern is not patterns.all_full
+        if not expected and _has_window(fields) and _window(fields, "sliding_window", max_length):
             raise fields.error(
                 "sliding_window",
-                "sliding_window is set in a family that has no windows, and engines differ on "
-                f"what that means; set it to null, or {_BY_HAND}",
+                "sliding_window is set, and neither the config nor its family says in which "
+                f"layers; set it to null, list the layer_types, or {BY_HAND}",
             )
         total = fields.count("num_hidden_layers", 1, MAX_LAYERS)
         return [family.pattern(fields, layer) for layer in range(total)]
@@ -146,13 +198,14 @@ def _layer_types(fields: Fields, family: Family, max_length: int | None) -> list
         raise fields.error(key, f"{key} has {len(listed):,} layers; the limit is {MAX_LAYERS:,}")
     if total not in (None, len(listed)):
         raise fields.error(key, f"{key} has {len(listed)} layers, but num_hidden_layers is {total}")
-    known = {FULL: True, SLIDING: family.windowed, RECURRENT: family.state, _NOTHING: family.state}
+    usual = {FULL: True, SLIDING: family.windowed, RECURRENT: family.state, MLP: family.state}
+    known = {one: one for one, allowed in usual.items() if allowed} | dict(family.types)
     types = [_OTHER_SPELLINGS.get(word, word) for word in map(str, listed)]
     for layer, layer_type in enumerate(types):
-        if not known.get(layer_type):
+        if layer_type not in known:
             cause = f"layer {layer} is {quoted(layer_type)}, which is not known in this family"
-            raise fields.error(key, f"{cause}; {_BY_HAND}")
-    return types
+            raise fields.error(key, f"{cause}; {BY_HAND}")
+    return [known[one] for one in types]
 
 
 def _has_window(fields: Fields) -> bool:
@@ -160,20 +213,60 @@ def _has_window(fields: Fields) -> bool:
     return fields.get("sliding_window") is not None and not switched_off
 
 
-def _window(fields: Fields, max_length: int | None) -> int | None:
-    window = fields.count("sliding_window", 1, 2**63)
+def _window(fields: Fields, key: str, max_length: int | None) -> int | None:
+    window = fields.count(key, 1, 2**63)
     return window if window < (max_length or MAX_TOKENS) else None
 
 
 def _shape(
-    layer_type: str, fields: Fields, family: Family, max_length: int | None
-) -> Heads | Latent | State | None:
-    if layer_type == _NOTHING:
-        return None
+    fields: Fields,
+    family: Family,
+    types: Sequence[str],
+    number: int,
+    max_length: int | None,
+    cross: bool,
+) -> Shape:
+    layer_type = types[number]
+    if family.by_layer:
+        fields = fields.overridden(family.by_layer(fields, number, layer_type))
+    if layer_type == MLP:
+        return NOTHING
     if layer_type == RECURRENT and family.state:
         return family.state(fields)
-    if family.latent:
-        return Latent(fields.count("kv_lora_rank") + fields.count("qk_rope_head_dim", 0))
+    if family.owner and (owner := family.owner(fields, types, number)) != number:
+        return Shared(owner)
+    if layer_type == patterns.CROSS:
+        return Cross(*_heads(fields, family))
+    buffers = family.buffers(fields, number, layer_type)
+    if layer_type in (patterns.HYBRID, patterns.HYBRID_SLIDING) and family.state:
+        buffers["state"] = family.state(fields)
+    if cross:
+        buffers["cross"] = Cross(*_heads(fields, family))
+    options = _reach(fields, layer_type, max_length)
+    options["buffers"] = tuple(buffers.items())
+    if family.latent or (family.latent is None and fields.get("kv_lora_rank")):
+        # Heads are made from the latent vector when they are needed.
+        fields.consulted.update(("num_attention_heads", "num_key_value_heads", "q_lora_rank"))
+        fields.consulted.update(("head_dim", "qk_head_dim", "qk_nope_head_dim", "v_head_dim"))
+        return Latent(fields.count("kv_lora_rank") + fields.count("qk_rope_head_dim", 0), **options)
+    value_dim = fields.count_or_none("v_head_dim") if family.narrow_values else None
+    kv_heads, head_dim = _heads(fields, family)
+    return Heads(kv_heads, head_dim, value_dim, **options)
+
+
+def _reach(fields: Fields, layer_type: str, max_length: int | None) -> dict[str, Any]:
+    if layer_type == patterns.CHUNKED:
+        size = _window(fields, "attention_chunk_size", max_length)
+        return {"window": size, "chunked": size is not None}
+    if layer_type not in _WINDOWED:
+        return {}
+    if not _has_window(fields):
+        cause = "there are sliding_attention layers, but the window is null or switched off"
+        raise fields.error("sliding_window", cause)
+    return {"window": _window(fields, "sliding_window", max_length)}
+
+
+def _heads(fields: Fields, family: Family) -> tuple[int, int]:
     heads = fields.count("num_attention_heads", 1, 2**16)
     kv_heads = family.kv_heads(fields) or heads
     if heads % kv_heads:
@@ -181,10 +274,4 @@ def _shape(
             "num_key_value_heads",
             f"{kv_heads} KV heads do not divide {heads} attention heads; check num_key_value_heads",
         )
-    head_dim = fields.count_or_none("head_dim") or fields.count("hidden_size", heads) // heads
-    if layer_type == FULL:
-        return Heads(kv_heads, head_dim, None)
-    if not _has_window(fields):
-        cause = "there are sliding_attention layers, but the window is null or switched off"
-        raise fields.error("sliding_window", cause)
-    return Heads(kv_heads, head_dim, _window(fields, max_length))
+    return kv_heads, fields.count_or_none("head_dim") or fields.count("hidden_size", heads) // heads

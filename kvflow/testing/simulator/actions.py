@@ -123,6 +123,8 @@ async def follow_events(worker: Worker) -> None:
     with worker.manager.events(max_blocks=world.random.choice((3, 1000, 1000))) as stream:
         events: list[Event] = [*stream.snapshot()]
         with anyio.move_on_after(TICK * world.random.randint(1, 30)):
+            if world.chance(0.3):  # A reader that falls behind.
+                await anyio.sleep_forever()
             async for event in stream:
                 events.append(event)
         with contextlib.suppress(anyio.WouldBlock, anyio.EndOfStream):

@@ -223,9 +223,10 @@ class Client:
                 world.note("ticket refused", cache.request_id)
                 return
             world.note("taken over", cache.request_id)
-            if ticket.taken:
+            carried = len(cache.byte_ranges()) > 0
+            if carried and ticket.taken:
                 raise AuditError(f"{cache.request_id} was let in on a ticket that had been used")
-            if sender.epoch is not None and sender.epoch < row.provenance.oldest:
+            if carried and sender.epoch is not None and sender.epoch < row.provenance.oldest:
                 raise WrongBytesError(f"{cache.request_id} took over KV from before a clear")
             ticket.taken, row.provenance = True, sender.inherited(sender.plain)
             await self._run(batched=False)
@@ -377,7 +378,7 @@ class Client:
         if cleared:
             raise WrongBytesError(f"{row.cache.request_id} handed off KV from before a clear")
         job = attrs.evolve(row.job, prompt_length=committed)
-        if all(item.start < committed for item in job.scope.get("media", ())) and committed:
+        if all(item.start < committed for item in job.placed) and committed:
             claims = self._random.choice((1, 1, 1, 2))
             ticket = _Ticket(text, job, provenance.inherited(provenance.plain), claims)
             for _ in range(claims):

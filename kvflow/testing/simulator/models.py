@@ -10,7 +10,26 @@ import attrs
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
 from kvflow.layout.capacity import Capacity
 from kvflow.layout.groups import Layout
-from kvflow.model import Attention, LatentAttention, Layer, ModelSpec, NoCache, Recurrent
+from kvflow.model import (
+    Attention,
+    Buffer,
+    CrossAttention,
+    LatentAttention,
+    Layer,
+    ModelSpec,
+    NoCache,
+    Recurrent,
+    SharedKV,
+)
+
+_CROSS = CrossAttention(1, 2, dtype="float16")
+
+
+def _buffer(random: Random, block: int) -> Buffer | Recurrent:
+    if random.random() < 0.2:
+        return Recurrent(8)
+    each: Any = random.choice((1, 2, 3, 2 * block, "page"))
+    return Buffer(4, dtype="uint8", tokens_per_entry=each, whole_history=random.random() < 0.5)
 
 
 def _layer(random: Random, block: int) -> Layer:
@@ -20,19 +39,35 @@ def _layer(random: Random, block: int) -> Layer:
     options: dict[str, Any] = {"dtype": random.choice(("uint8", "float16", "float4_e2m1fn"))}
     if kind == "window":
         options["window"] = random.randint(1, 3 * block + 1)
-        options["sinks"] = random.choice((0, 0, 1, block, block + 1))
+        if random.random() < 0.2:
+            options["chunked"] = True
+        else:
+            options["sinks"] = random.choice((0, 0, 1, block, block + 1))
+    if random.random() < 0.1:
+        options["buffers"] = {"more": _buffer(random, block)}
     if random.random() < 0.1:
         options["values_per_scale"] = 2
     if random.random() < 0.3:
         return LatentAttention(random.choice((4, 6, 16)), **options)
+    options["value_dim"] = random.choice((None, None, None, 6))
     return Attention(random.choice((1, 2)), random.choice((2, 4)), **options)
 
 
-def _model(random: Random, name: str, block: int, layers: int) -> ModelSpec:
+def _model(random: Random, name: str, block: int, layers: int, encoded: int | None) -> ModelSpec:
     chosen = [_layer(random, block) for _ in range(layers)]
     if random.random() < 0.05:
         chosen.insert(0, NoCache())
-    return ModelSpec(name, chosen, max_length=random.choice((None, *[8 * block + 1] * 5)))
+    if random.random() < 0.05:
+        chosen.append(SharedKV(len(chosen) - 1))
+    if encoded:
+        chosen.append(Attention(1, 2, dtype="uint8", buffers={"cross": _CROSS}))
+    return ModelSpec(
+        name,
+        chosen,
+        max_length=random.choice((None, *[8 * block + 1] * 5)),
+        max_encoder_length=encoded,
+        draft_states=random.random() < 0.7,
+    )
 
 
 def random_config(random: Random) -> tuple[Config, int]:
@@ -41,9 +76,10 @@ def random_config(random: Random) -> tuple[Config, int]:
     length = random.randint(block + 1, 7 * block + 2)
     speculative = random.random() < 0.3
     has_draft = speculative and random.random() < 0.5
+    encoded = random.randint(1, 3 * block) if random.random() < 0.15 else None
     config = Config(
-        _model(random, "target", block, random.choice((1, 1, 2, 2, 2, 3))),
-        draft_model=_model(random, "draft", block, 1) if has_draft else None,
+        _model(random, "target", block, random.choice((1, 1, 2, 2, 2, 3)), encoded),
+        draft_model=_model(random, "draft", block, 1, encoded) if has_draft else None,
         tokens_per_block=block,
         max_chunk_tokens=random.randint(max(1, length // 3), length + block),
         draft_tokens=random.randint(0, block + 1) if speculative else 0,

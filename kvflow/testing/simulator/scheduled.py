@@ -120,7 +120,7 @@ class ScheduledLoad:
     async def _generate(self, job: Job) -> None:
         world = self._world
         if world.config.admission != "guaranteed":  # Requests that grow are what gets preempted.
-            shortest = max([item.start + 1 for item in job.scope.get("media", ())], default=1)
+            shortest = max([item.start + 1 for item in job.placed], default=1)
             job = attrs.evolve(job, prompt_length=max(shortest, len(job.tokens) - 16))
         payload = _Payload(job, self._worker.provenance(job))
 
@@ -130,7 +130,7 @@ class ScheduledLoad:
                 raise Mischief
             self._worker.engine.fill(cache, payload.provenance(cache, self._floor).content())
 
-        may_fill = job.prompt_length > 1 and job.new_tokens and "media" not in job.scope
+        may_fill = job.prompt_length > 1 and job.new_tokens and not job.placed
         stop = [0] if world.chance(0.1) else []
         generation = self._scheduler.submit(
             job.prompt,

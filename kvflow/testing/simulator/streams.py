@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,9 @@ from kvflow.cache import Cache
 from kvflow.devices.device import Done, Memory
 from kvflow.devices.memory import BackedMemory, Backing
 from kvflow.manager import KVCacheManager
-from kvflow.model import Attention, LatentAttention, NoCache, Recurrent
+from kvflow.testing.arrays import Array, arrays_of
 from kvflow.testing.device import GARBAGE, ControlledDevice
-from kvflow.testing.engine import WrongBytesError, mix, prefix_hashes
+from kvflow.testing.engine import WrongBytesError, encoder_hashes, mix, prefix_hashes
 from kvflow.testing.simulator.provenance import Bytes, Provenance
 
 _ROOM_TO_GROW = 1 << 20
@@ -87,13 +87,10 @@ class StreamDevice(ControlledDevice):
 
 @attrs.define
 class _Buffer:
-    """A layer's values or scales, and the columns of a token's content that go there."""
+    """An array, and the columns of a token's content that go there."""
 
-    layer: int
-    draft: bool
-    scales: bool
-    spec: Attention | LatentAttention | Recurrent
-    pool: Bytes = attrs.field(init=False)  # By page and, unless recurrent, by token.
+    array: Array
+    pool: Bytes = attrs.field(init=False)  # By page and, unless recurrent, by entry.
     columns: slice = attrs.field(init=False)
 
 
@@ -114,67 +111,62 @@ class StreamEngine:
     def __init__(self, manager: KVCacheManager, fail: Callable[[Exception], None]) -> None:
         self._manager, self._fail, config = manager, fail, manager.config
         self._block, self._extra = config.tokens_per_block, config.extra_tokens
-        self._buffers = [
-            _Buffer(layer, bool(draft), scales, spec)
-            for draft, model in enumerate((config.model, config.draft_model))
-            for layer, spec in enumerate(model.layers if model else ())
-            if not isinstance(spec, NoCache)
-            for scales in (False, True)[: 2 if getattr(spec, "values_per_scale", None) else 1]
-        ]
+        self._encoded = config.model.max_encoder_length or 0
+        self._buffers = list(map(_Buffer, arrays_of(config)))
         width = 0
         for buffer in self._buffers:
             self._view(buffer)
-            size = math.prod(buffer.pool.shape[1 if isinstance(buffer.spec, Recurrent) else 2 :])
+            size = math.prod(buffer.pool.shape[1 if buffer.array.kind.recurrent else 2 :])
             buffer.columns, width = slice(width, width + size), width + size
         self._seeds = mix(np.arange(1, 2 + width // 8, dtype=np.uint64))
         self.passes = 0
 
     def _view(self, buffer: _Buffer) -> None:
-        view = self._manager.pool(buffer.layer, draft=buffer.draft, scales=buffer.scales)
-        pool = np.asarray(view).view(np.uint8)
-        if isinstance(buffer.spec, Attention):
-            pool = pool.swapaxes(1, 2 if self._manager.config.layout == "NHD" else 3)
-        buffer.pool = pool
+        array = buffer.array
+        view = self._manager.pool(array.layer, scales=array.scales, **array.where)
+        buffer.pool = np.asarray(view).view(np.uint8).swapaxes(1, array.token_axis)
 
     def content(self, tokens: Sequence[int], scope: dict[str, Any]) -> Bytes:
-        """By token, its bytes in every buffer."""
+        """By token, its bytes in every buffer. Rows for the longest encoder's output follow."""
         hashes = prefix_hashes(tokens, **scope)
+        if self._encoded:
+            hashes = np.concatenate([hashes, np.resize(encoder_hashes(**scope), self._encoded)])
         return mix(hashes[:, None] ^ self._seeds).view(np.uint8)
 
     def launch(self, stream: Stream, rows: Sequence[Row], batch: Batch | None = None) -> None:
         """Queue a pass, with the tables as they are now: the batch's, or else each cache's."""
         self.passes += 1
         for buffer in self._buffers:
-            tables = batch.tables(buffer.layer, draft=buffer.draft).page_table if batch else None
+            array = buffer.array
+            tables = batch.tables(array.layer, **array.where).page_table if batch else None
             for index, row in enumerate(rows):
-                if tables is None:
-                    table = row.cache.page_table(buffer.layer, draft=buffer.draft)
-                else:
-                    table = tables[index]
-                start = row.cache.committed_tokens
-                stream.launch(
-                    partial(
-                        self._run,
-                        buffer,
-                        self._mapped(buffer, table),
-                        row,
-                        start,
-                        row.provenance.content(),
-                    )
-                )
+                cache = row.cache
+                table = cache.page_table(array.layer, **array.where)
+                start = cache.committed_tokens
+                if array.encoded:
+                    start = 0 if cache.needs_encoder else self._positions(table)
+                if tables is not None:
+                    table = tables[index][: len(table)]
+                pages, content = self._mapped(buffer, table), row.provenance.content()
+                stream.launch(partial(self._run, buffer, pages, row, start, content))
+
+    def _positions(self, cross_table: Sized) -> int:
+        return min(self._encoded, len(cross_table) * self._block)
 
     def fill(self, cache: Cache, content: Bytes) -> None:
         """Write what a request that arrives prefilled brings along: whole pages."""
         end = cache.committed_tokens
         for buffer in self._buffers:
-            table = self._mapped(buffer, cache.page_table(buffer.layer, draft=buffer.draft))
-            own = content[:, buffer.columns]
-            if isinstance(buffer.spec, Recurrent):
+            array, own = buffer.array, content[:, buffer.columns]
+            table = self._mapped(buffer, cache.page_table(array.layer, **array.where))
+            if array.kind.recurrent:
                 buffer.pool[table[0]] = own[end - 1]
-                continue
-            for first in range(0, end, self._block):
-                if table[first // self._block]:
-                    self._write(buffer, table, own, first, min(end, first + self._block))
+            elif array.encoded:
+                self._write(buffer, table, own[-self._encoded :], 0, self._positions(table))
+            else:
+                for first in range(0, end, self._block):
+                    if table[first // self._block]:
+                        self._write(buffer, table, own, first, min(end, first + self._block))
 
     def _mapped(self, buffer: _Buffer, table: NDArray[np.int32]) -> list[int]:
         pages: list[int] = table.tolist()
@@ -183,27 +175,59 @@ class StreamEngine:
         return pages
 
     def _run(self, buffer: _Buffer, table: list[int], row: Row, start: int, content: Bytes) -> None:
-        pool, spec, own = buffer.pool, buffer.spec, content[:, buffer.columns]
+        array, own = buffer.array, content[:, buffer.columns]
         try:
-            if isinstance(spec, Recurrent):
-                if start and pool[table[0]].tobytes() != own[start - 1].tobytes():
-                    row.provenance.check(pool[table[0]].reshape(1, -1), start - 1, buffer.columns)
-                pool[table[0]] = own[row.end - 1]
-                return
-            for first, last in _visible(spec, start):
-                pages, offset = self._pages(table, first, last), first % self._block
-                found = pool[pages]
-                size = own.shape[1]
-                expected = own[first:last].tobytes()
-                if found.tobytes()[offset * size : offset * size + len(expected)] != expected:
-                    by_token = found.reshape(-1, size)[offset : offset + last - first]
-                    row.provenance.check(by_token, first, buffer.columns)
-            self._write(buffer, table, own, start, row.end)
-            self._write(buffer, table, None, row.end, row.reserved_end + self._extra)
+            if array.kind.recurrent:
+                self._run_state(buffer, table, row, start, own)
+            elif array.encoded:
+                base = len(own) - self._encoded
+                self._check(buffer, table, row, own, 0, start, base)
+                self._write(buffer, table, own[base:], start, self._positions(table))
+            else:
+                for first, last in array.visible(start):
+                    self._check(buffer, table, row, own, first, last)
+                self._write(buffer, table, own, start, row.end)
+                self._write(buffer, table, None, row.end, row.reserved_end + self._extra)
         except WrongBytesError as error:
-            layer = f"{'draft ' * buffer.draft}layer {buffer.layer}"
-            where = f"{row.cache.request_id}, in {layer} at position {start},"
+            where = f"{row.cache.request_id}, in {array} at position {start},"
             self._fail(WrongBytesError(f"{where} {error}"))
+
+    def _run_state(
+        self, buffer: _Buffer, table: list[int], row: Row, start: int, own: Bytes
+    ) -> None:
+        pool = buffer.pool
+        if start and pool[table[0]].tobytes() != own[start - 1].tobytes():
+            row.provenance.check(pool[table[0]].reshape(1, -1), start - 1, buffer.columns)
+        rejected = row.reserved_end - row.end
+        if rejected >= len(table) or row.end < row.cache.prompt_tokens:
+            pool[table[0]] = own[row.end - 1]  # No commit will bring it back, so the engine must.
+            return
+        for dropped, page in enumerate(table[: row.reserved_end - start]):
+            pool[page] = GARBAGE if dropped < rejected else own[row.reserved_end - dropped - 1]
+
+    def _check(
+        self,
+        buffer: _Buffer,
+        table: list[int],
+        row: Row,
+        own: Bytes,
+        first: int,
+        last: int,
+        base: int = 0,
+    ) -> None:
+        """Position 0 has row `base` of `own`."""
+        each, size, offset = buffer.array.tokens_per_entry, own.shape[1], first % self._block
+        found = buffer.pool[self._pages(table, first, last)]
+        if each > 1:
+            for position in range(first + (-first - 1) % each, last, each):
+                block, within = divmod(position - first + offset, self._block)
+                entry = found[block, within // each].reshape(1, -1)
+                row.provenance.check(entry, base + position, buffer.columns)
+            return
+        expected = own[base + first : base + last].tobytes()
+        if found.tobytes()[offset * size : offset * size + len(expected)] != expected:
+            by_token = found.reshape(-1, size)[offset : offset + last - first]
+            row.provenance.check(by_token, base + first, buffer.columns)
 
     def _pages(self, table: list[int], first: int, last: int) -> list[int]:
         end = -(-last // self._block)
@@ -216,19 +240,12 @@ class StreamEngine:
         self, buffer: _Buffer, table: list[int], own: Bytes | None, first: int, last: int
     ) -> None:
         """Without `own`, it writes garbage."""
-        pool = buffer.pool
+        pool, each = buffer.pool, buffer.array.tokens_per_entry
         for page in self._pages(table, first, last) if first < last else ():
-            offset = first % self._block
-            count = min(last - first, self._block - offset)
-            target = pool[page, offset : offset + count]
-            target[...] = (
-                GARBAGE if own is None else own[first : first + count].reshape(target.shape)
-            )
-            first += count
-
-
-def _visible(spec: Attention | LatentAttention, position: int) -> list[tuple[int, int]]:
-    """The stretches of earlier tokens that the token at `position` attends to."""
-    oldest = 0 if spec.window is None else max(0, position + 1 - spec.window)
-    stretches = (0, min(spec.sinks, oldest)), (oldest, position)
-    return [(first, last) for first, last in stretches if first < last]
+            end = min(last, first - first % self._block + self._block)
+            if ending := range(first + (-first - 1) % each, end, each):
+                entry = ending[0] % self._block // each
+                target = pool[page, entry : entry + len(ending)]
+                written = slice(ending[0], end, each)
+                target[...] = GARBAGE if own is None else own[written].reshape(target.shape)
+            first = end

@@ -15,7 +15,7 @@ import attrs
 
 from kvflow.config import Config
 from kvflow.errors import ConfigError
-from kvflow.layout.scope import Media
+from kvflow.layout.scope import EncoderInput, Media
 from kvflow.manager import KVCacheManager
 from kvflow.testing.simulator.models import random_config
 from kvflow.testing.simulator.provenance import Clears
@@ -40,6 +40,11 @@ class Job:
     @property
     def prompt(self) -> list[int]:
         return self.tokens[: self.prompt_length]
+
+    @property
+    def placed(self) -> list[Media]:
+        """The media that stand at a token of the prompt."""
+        return [item for item in self.scope.get("media", ()) if isinstance(item, Media)]
 
     @property
     def new_tokens(self) -> int:
@@ -146,7 +151,8 @@ class World:
         scope: dict[str, Any] = {}
         if self._jobs and self.chance(self.repeats):
             earlier = random.choice(self._jobs)
-            start, scope = earlier.tokens, dict(earlier.scope)
+            start, scope = earlier.tokens, earlier.scope | {"media": earlier.placed}
+            scope = {name: value for name, value in scope.items() if value}
             if self.chance(0.4):
                 start = start[: random.randint(0, len(start))]
         if self._scopes and self.chance(0.5):
@@ -156,6 +162,9 @@ class World:
         scope = {name: value for name, value in scope.items() if value}
         if "media" in scope and scope["media"][0].start >= prompt_length:
             del scope["media"]
+        if (most := self.config.model.max_encoder_length) and self.chance(0.95):
+            encoder = EncoderInput(random.choice("aaab"), random.choice((most, most, most, 1)))
+            scope["media"] = [*scope.get("media", ()), encoder]
         job = Job((start + self.tokens(length))[:length], prompt_length, scope)
         self._jobs.append(job)
         return job
