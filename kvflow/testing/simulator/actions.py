@@ -65,6 +65,7 @@ async def probe(worker: Worker) -> None:
 async def clear(worker: Worker) -> None:
     world, clears = worker.world, worker.world.clears
     worker.floor = clears.epoch = epoch = clears.epoch + 1
+    world.note("epoch", (epoch, worker.name))
     try:
         await worker.manager.clear()
     except StoreError:

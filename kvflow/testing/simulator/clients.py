@@ -22,6 +22,7 @@ from kvflow.errors import (
     StoreError,
 )
 from kvflow.testing.engine import WrongBytesError
+from kvflow.testing.simulator.actions import clear
 from kvflow.testing.simulator.calls import meddle
 from kvflow.testing.simulator.provenance import Provenance
 from kvflow.testing.simulator.streams import Row, Stream
@@ -210,6 +211,8 @@ class Client:
     async def _take_over(self, ticket: _Ticket) -> None:
         world, sender = self._world, ticket.provenance
         await asyncio.sleep(TICK * self._random.choice((0, 0, 0, 2, 10)))
+        if world.chance(0.08):
+            await clear(self._worker)
         try:
             row = self._create(ticket.job, prefilled=ticket.text)
         except RequestTooLargeError:  # This device has shrunk.
@@ -343,6 +346,8 @@ class Client:
                 self._start_fork(row, await row.cache.fork(request_id=self._worker.request_id()))
         elif world.remote and row.cache.state == "decode" and world.chance(0.3):
             self._supply()
+            if world.chance(0.1):
+                await clear(self._worker)
             if await self._hand_off(row):
                 raise _GaveUp
 
