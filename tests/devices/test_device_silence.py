@@ -1,5 +1,6 @@
 """No wait for the CUDA driver is endless, and what was given up on is freed once it ends."""
 
+import _thread
 import time
 
 import pytest
@@ -19,11 +20,12 @@ def hang(monkeypatch, driver):
         monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 0.1)
         driver.hold_call(call)
 
+    threads = _thread._count()
     yield hang
     driver.release_everything()
     for _ in range(1000):
         time.sleep(0.02)
-        if not driver.live_handles():
+        if _thread._count() <= threads:
             break
 
 

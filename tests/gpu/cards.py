@@ -131,8 +131,9 @@ def card_for(device_name, request):
     return StandIn(request.getfixturevalue("driver"))
 
 
-def config_for(card, pages, host_pages, **options):
-    model = kvflow.ModelSpec("test", [kvflow.Attention(1, WIDTH, dtype="float32")])
+def config_for(card, pages, host_pages, hybrid=False, **options):
+    state = [kvflow.Recurrent(PAGE_BYTES)] if hybrid else []
+    model = kvflow.ModelSpec("test", [kvflow.Attention(1, WIDTH, dtype="float32"), *state])
     sizes = {"device_size": pages * PAGE_BYTES, "host_size": host_pages * PAGE_BYTES}
     return kvflow.Config(model, device=card.name, eviction="lru", **sizes | options)
 
@@ -140,12 +141,15 @@ def config_for(card, pages, host_pages, **options):
 class Model:
     """Writes what only its prompt's number and the position give, and checks all that it reads.
 
+    Like a kernel that loads whole pages, it also minds a NaN past the row's end.
     No step waits for the device, so passes pile up on the stream as a real engine's do.
     """
 
     def __init__(self, card, manager, stream):
         self.card, self.manager, self.stream = card, manager, stream
         self._pool = card.tensor(manager.pool(0))
+        hybrid = len(manager.config.model.layers) > 1
+        self._states = card.tensor(manager.pool(1)) if hybrid else None
         self._number = torch.zeros((), device=card.torch_device)
         self._counts = torch.zeros(2, dtype=torch.int64, device=card.torch_device)
         if isinstance(card, Gpu):
@@ -160,19 +164,25 @@ class Model:
         tables, pool = batch.tables(0, on_device=True), self._pool
         views = tables.write_slots, tables.positions, tables.lengths, tables.page_table
         slots, positions, lengths, pages = map(self.card.tensor, views)
+        if self._states is not None:
+            state_page = self.card.tensor(batch.tables(1, on_device=True).write_slots)[:1]
 
         def work():
             if slow:
                 self.card.dawdle()
             written = self._number * MAX_LENGTH + positions
             pool[slots // BLOCK, :, slots % BLOCK] = written[:, None, None, None]
+            if self._states is not None:
+                self._states.index_fill_(0, state_page, 0xFF)  # As float32, a NaN.
             if slow:
                 self.card.dawdle()
             read = pool[pages[0].long()].transpose(1, 2).flatten(0, 1).flatten(1)
             places = torch.arange(len(read), device=read.device)
             wrong = (read != (self._number * MAX_LENGTH + places)[:, None]).any(1)
             within = places < lengths[0]
-            self._counts += torch.stack([within.sum(), (wrong & within).sum()])
+            in_named_page = places // BLOCK * BLOCK < lengths[0]
+            wrong = (wrong & within) | (read.isnan().any(1) & in_named_page)
+            self._counts += torch.stack([within.sum(), wrong.sum()])
 
         return work
 

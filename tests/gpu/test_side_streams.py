@@ -14,12 +14,16 @@ async def client(model, draw, told_stream):
     tokens, ending = [number] * length, draw.choice(["decode", "decode", "suspend", "cancel"])
     async with model.manager.request(tokens, max_new_tokens=1, stream=told_stream) as cache:
         batch = model.new_batch(cache)
-        await batch.reserve(length - cache.reused_tokens)
+        if cache.committed_tokens < (snapshot := cache.snapshot_position or 0) < length:
+            await batch.reserve(snapshot - cache.committed_tokens)
+            model.step(batch, number, slow=True)
+            await cache.commit(tokens[cache.committed_tokens : snapshot])
+        await batch.reserve(length - cache.committed_tokens)
         model.step(batch, number, slow=True)
         if ending == "cancel":
             asyncio.current_task().cancel()
             await asyncio.Event().wait()
-        await cache.commit(tokens[cache.reused_tokens :])
+        await cache.commit(tokens[cache.committed_tokens :])
         if ending == "suspend":
             await cache.suspend()
             await asyncio.sleep(0)
@@ -28,9 +32,10 @@ async def client(model, draw, told_stream):
         model.step(batch, number, slow=True)
 
 
-async def race(card, tell_stream):
+async def race(card, tell_stream, hybrid=False):
     """Returns the tokens that were read, those that were wrong, and the manager's figures."""
-    async with kvflow.KVCacheManager(config_for(card, pages=14, host_pages=96)) as manager:
+    config = config_for(card, pages=20 if hybrid else 14, host_pages=96, hybrid=hybrid)
+    async with kvflow.KVCacheManager(config) as manager:
         models = [Model(card, manager, card.stream()) for _ in range(2)]
         async with asyncio.TaskGroup() as clients:
             for seed in range(60):
@@ -41,8 +46,9 @@ async def race(card, tell_stream):
         return *map(sum, zip(*counts, strict=True)), manager.stats()
 
 
-async def test_no_pass_reads_a_page_too_early_or_after_it_was_reused(card):
-    read, wrong, stats = await race(card, tell_stream=lambda stream: stream)
+@pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
+async def test_no_pass_reads_a_page_too_early_or_after_it_was_reused(card, hybrid):
+    read, wrong, stats = await race(card, tell_stream=lambda stream: stream, hybrid=hybrid)
     assert read > 60 * 20
     assert wrong == 0
     assert stats.tiers["host"].bytes_written > 0

@@ -85,3 +85,15 @@ def test_pages_that_come_back_from_the_host(serve):
     error, reused = serve(FULL, rounds=rounds, device_size="64 tokens", host_size="1MiB")
     assert error < EXACT
     assert reused == 29
+
+
+def test_a_hybrid_whose_slabs_pass_from_state_to_attention(serve):
+    rounds = [[(seed, 3 + 11 * (seed % 3))] for seed in range(6)]
+    error, _ = serve(STATE, FULL, rounds=rounds, device_size="64KiB")
+    assert error < EXACT
+
+
+@pytest.mark.parametrize("layers", [[FULL], [WINDOW, STATE]], ids=["full", "window and state"])
+def test_a_graphs_padded_batch(serve, layers):
+    error, _ = serve(*layers, rounds=[[(1, 50), (2, 5)]], graph=True)
+    assert error < EXACT

@@ -155,7 +155,9 @@ class Engine:
             error = (output - torch.cat([layer.dense(*step) for step in steps])).abs().max()
             self.error = max(self.error, float(error.nan_to_num(torch.inf)))
             # These kernels mask their loads. Others load whole pages, and multiply by zero.
-            named = layer.pool[tables["page_table"][: len(rows)].long()]
+            starts = torch.arange(tables["page_table"].shape[1], device=layer.device) * layer.block
+            within = starts < tables["lengths"][:, None]
+            named = layer.pool[tables["page_table"][within].long()]
             assert named.float().isfinite().all(), f"layer {layer.number} names a page with NaN"
         await self.batch.commit([one for tokens, start in steps for one in tokens[start:]], counts)
 
