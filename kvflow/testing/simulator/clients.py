@@ -231,7 +231,9 @@ class Client:
                 raise AuditError(f"{cache.request_id} was let in on a ticket that had been used")
             if carried and sender.epoch is not None and sender.epoch < row.provenance.oldest:
                 raise WrongBytesError(f"{cache.request_id} took over KV from before a clear")
-            ticket.taken, row.provenance = True, sender.inherited(sender.plain)
+            ticket.taken, row.provenance.secret = True, sender.secret
+            if carried:  # Otherwise all of its KV is yet to be computed, here.
+                row.provenance = sender.inherited(sender.plain)
             await self._run(batched=False)
 
     async def _run(self, batched: bool) -> None:
