@@ -39,11 +39,13 @@ from kvflow.model import (
     Recurrent,
     SharedKV,
 )
+from kvflow.ranks import Ranks
 from kvflow.runner import Runner
 from kvflow.scheduler import Generation, Scheduler, SchedulerStats, Step
 from kvflow.stats import Stats
 from kvflow.stores.custom import Store, StoreBatch
 from kvflow.tables import IndptrTables, PaddedTables
+from kvflow.worker import Worker
 
 __all__ = [
     "Attention",
@@ -73,6 +75,7 @@ __all__ = [
     "PaddedTables",
     "PageLostError",
     "PendingTokens",
+    "Ranks",
     "Recurrent",
     "RequestTooLargeError",
     "Runner",
@@ -86,4 +89,5 @@ __all__ = [
     "StoreBatch",
     "StoreError",
     "WaitReason",
+    "Worker",
 ]

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from kvflow._native import core
 from kvflow.cache import Cache, Tokens
-from kvflow.devices.device import Device, Stream
+from kvflow.devices.device import Stream
 from kvflow.errors import InvalidArgumentError
-from kvflow.runtime.arguments import checked_count
+from kvflow.runtime.arguments import checked_choice, checked_count
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.request import Request
 from kvflow.runtime.room import DONE, Room
 from kvflow.runtime.steps import Steps, check_running
 from kvflow.sizes import format_size
-from kvflow.tables import IndptrTables, PaddedTables, TableBuffer
+from kvflow.tables import FORMS, IndptrTables, MakeMirror, PaddedTables, TableSet
 
 Counts = int | Tokens
 """One count for all rows, or one for each."""
@@ -49,7 +49,7 @@ class Batch:
     def __init__(
         self,
         room: Room,
-        device: Device,
+        mirror: MakeMirror,
         steps: Steps,
         gate: Gate,
         caches: Iterable[Cache],
@@ -58,11 +58,10 @@ class Batch:
         max_tokens: int | None,
         max_length: int | None,
     ) -> None:
-        self._room, self._device, self._steps, self._gate = room, device, steps, gate
+        self._room, self._steps, self._gate = room, steps, gate
         self._stream = steps.checked_stream(stream)
         self._limit = self._fixed_limit(max_rows, max_tokens, max_length)
-        self._buffers: dict[tuple[int, bool], TableBuffer] = {}
-        self._outgrown: list[TableBuffer] = []
+        self._tables = TableSet(room, mirror, self._limit)
         self.set_rows(caches)
 
     def _fixed_limit(
@@ -254,43 +253,16 @@ class Batch:
         The next call for that group and form rewrites them in place. On the device they have the
         batch's full size, padded with the null page; with `max_rows`, their addresses never change.
         """
-        if form not in ("padded", "indptr"):
-            raise InvalidArgumentError(f'form must be "padded" or "indptr", not {form!r}')
+        packed = checked_choice("form", form, FORMS) == "indptr"
+        rows, group = self._running_rows(), self._room.layout.placement(layer, draft, buffer).group
+        if not on_device:
+            return self._tables.on_host(rows, group, packed)
+        self._gate.check_thread()
+        tables = self._tables.on_device(rows, group, packed, self._stream_for(stream))
+        self._keep(stream)
+        return tables
+
+    def _running_rows(self) -> core.Rows:
         self._gate.check_open()
         check_running(self._requests, self._rows, "get the tables of")
-        group = self._room.layout.placement(layer, draft, buffer).group
-        size = self._rows.measure(group)
-        kept = self._buffer(group, form == "indptr", size)
-        if on_device:
-            self._gate.check_thread()
-            tables = kept.on_device(self._rows, self._stream_for(stream))
-            self._keep(stream)
-            return tables
-        return kept.on_host(self._rows, size)
-
-    def _buffer(self, group: int, packed: bool, size: list[int]) -> TableBuffer:
-        buffer = self._buffers.get((group, packed))
-        if buffer and all(map(int.__le__, size, buffer.limit)):
-            return buffer
-        kind, block = self._room.layout.groups[group].kind, self._room.config.tokens_per_block
-        if self._limit is None:
-            least = buffer.limit if buffer else [1, 1, 1]
-            limit = [
-                old if need <= old else need * 3 // 2 for old, need in zip(least, size, strict=True)
-            ]
-            limit[2] = kind.table_length(limit[2], limit[2])
-        else:
-            *limit, blocks = self._limit
-            encoded = self._room.config.model.max_encoder_length
-            limit.append(kind.table_length(blocks, -(-encoded // block) if encoded else blocks))
-        if not all(map(int.__le__, size, limit)):
-            raise InvalidArgumentError(
-                f"this step has {size[1]} tokens and rows of up to {size[2]} blocks, but the batch "
-                f"holds {limit[1]} and {limit[2]}; raise its max_tokens or max_length"
-            )
-        grown = self._buffers[group, packed] = TableBuffer(
-            self._room, self._device, group, packed, limit
-        )
-        if buffer:
-            self._outgrown.append(buffer)  # A queued kernel may still read it.
-        return grown
+        return self._rows

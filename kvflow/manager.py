@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Any, Self
@@ -20,6 +21,7 @@ from kvflow.layout.capacity import largest
 from kvflow.layout.scope import MediaItems
 from kvflow.lifecycle import State
 from kvflow.placement import Placements
+from kvflow.ranks import Ranks
 from kvflow.runtime.admission import Admission
 from kvflow.runtime.arguments import (
     checked_choice,
@@ -42,8 +44,7 @@ from kvflow.runtime.progress import Clock, Progress
 from kvflow.runtime.request import MATCH, RESTART, Request
 from kvflow.runtime.resizing import Resizer
 from kvflow.runtime.retention import Retention
-from kvflow.runtime.room import DEVICE, Room
-from kvflow.runtime.shard import Shard
+from kvflow.runtime.shard import LocalShard, Shard
 from kvflow.runtime.spill import Spill
 from kvflow.runtime.steps import Steps
 from kvflow.runtime.tasks import Tasks
@@ -56,26 +57,37 @@ MAX_PRIORITY = 100
 
 
 class KVCacheManager:
-    """Use it in `async with`, and from the thread of that event loop alone."""
+    """Use it in `async with`, and from the thread of that event loop alone.
 
-    def __init__(self, config: Config) -> None:
+    Its device pages are in memory of its own, in an engine's `tensors`, or with the workers of
+    `ranks`. docs/integrating.md describes the last two.
+    """
+
+    def __init__(self, config: Config, *, tensors: Any = None, ranks: Ranks | None = None) -> None:
         if not isinstance(config, Config):
             raise ConfigError("a manager takes a Config; pass kvflow.Config(model, ...)")
         # Each part is given those that it uses, which all come before it.
         stores = self._make_stores(config)
-        self._room = room = Room(config, has_stores=bool(stores))
-        self._shard = shard = Shard(config, room.layout, stores)
-        shard.checked_stream(config.stream)
+        shard: Shard
+        if ranks is None:
+            shard = LocalShard.of(config, stores, tensors)
+        elif isinstance(ranks, Ranks) and tensors is None:
+            shard = ranks._shard_of(config, stores)
+        else:
+            raise ConfigError("ranks takes a kvflow.Ranks; tensors then go to each Worker")
+        self._shard, self._room = shard, (room := shard.room)
         self._placements = placements = self._make_placements()
         self._totals = totals = Totals(2 + len(stores))
         self._gate, self._progress = gate, progress = Gate(), Progress()
+        if ranks is not None:
+            ranks._attach(room, gate, progress)
         self._tasks = tasks = Tasks(gate.fail)
         clock = Clock(room.books)
         self._retention = Retention(room.books, config.tokens_per_block, tasks)
-        self._generations = generations = Generations(shard.stores, tasks)
+        self._generations = generations = Generations(shard, tasks)
         generations.on_change.append(self._retention.clear)
         gate.on_shut.append(lambda *_: self._retention.clear())
-        self._copies = copies = Copies(room.books, shard, gate, clock, progress)
+        self._copies = copies = Copies(room, shard, gate, clock, progress)
         self._offload = offload = Offload(room, shard, copies, generations, tasks, clock, progress)
         self._spill = spill = Spill(room, placements, copies, offload, tasks, progress)
         self._admission = admission = Admission(
@@ -100,10 +112,11 @@ class KVCacheManager:
             tasks,
         )
         self._events = EventSource(room, copies, generations, gate)
-        self._resizer = Resizer(room, shard, placements, copies, progress)
+        self._resizer = Resizer(room, shard, placements, arrivals, spill, copies, gate, progress)
         self._lifetime = Lifetime(
             room, shard, placements, handlers, offload, generations, gate, tasks, clock, progress
         )
+        self._revisions = {config.model.revision}
         self._cache_of = partial(Cache, gate, handlers, steps, arrivals, admission, origins)
 
     # The test harness replaces these two.
@@ -129,7 +142,7 @@ class KVCacheManager:
     @property
     def device(self) -> str:
         """The device in use: what `auto` chose."""
-        return self._shard.device.name
+        return self._shard.name
 
     # Requests.
 
@@ -223,7 +236,7 @@ class KVCacheManager:
         max_length: int | None = None,
     ) -> Batch:
         """Rows to step together. With `max_rows`, its tables have a fixed size and address."""
-        parts = self._room, self._shard.device, self._steps, self._gate
+        parts = self._room, self._shard.mirror, self._steps, self._gate
         return Batch(*parts, caches, stream, max_rows, max_tokens, max_length)
 
     def pool(
@@ -231,17 +244,7 @@ class KVCacheManager:
     ) -> ArrayView:
         """A writable DLPack view of a layer's pages or a `buffer`'s, or of their scales."""
         self._gate.check_open()
-        placement = self._room.layout.placement(layer, draft, buffer)
-        part = placement.scales if scales else placement.values
-        if part is None:
-            raise InvalidArgumentError(f"layer {layer} has no scales; give it values_per_scale")
-        geometry = self._room.capacity.geometry
-        per_slab = geometry.pages_per_slab[placement.group]
-        # All that is mapped: during a shrink, tables still name pages past the new size.
-        slabs = self._shard.size(DEVICE) // geometry.slab_bytes
-        shape = (slabs * per_slab, *part.shape)
-        strides = (geometry.slab_bytes // per_slab, *part.strides)
-        return self._shard.memories[DEVICE].view(part.offset, shape, strides, part.dtype)
+        return self._shard.pool(layer, draft, scales, buffer)
 
     def watch(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` whenever a state changes or room may have appeared. Returns the undo.
@@ -267,14 +270,7 @@ class KVCacheManager:
     ) -> int:
         """The `reused_tokens` that this prompt would get now. It pins and refreshes nothing."""
         self._gate.check()
-        books, sequence = self._room.books, self._origins.open(prompt, salt, adapter, media, 0)
-        try:
-            limit = max(0, sequence.known - 1)
-            if self._offload.traits:
-                await self._offload.look_up(sequence, limit)
-            return books.probe(sequence, limit)
-        finally:
-            books.release(sequence)
+        return await self._origins.probe(self._origins.open(prompt, salt, adapter, media, 0))
 
     async def prefetch(
         self,
@@ -319,6 +315,34 @@ class KVCacheManager:
         if self._offload.traits:
             await self._tasks.call(self._offload.clear)
 
+    async def set_revision(self, revision: str) -> None:
+        """The weights have changed: share only with managers whose model has this revision."""
+        self._gate.check()
+        if not isinstance(revision, str):
+            raise InvalidArgumentError(f"revision must be a str, not a {type(revision).__name__}")
+        repeated = revision in self._revisions
+        self._revisions.add(revision)
+        self._room.set_revision(revision)
+        self._generations.forget()
+        await self._shard.change_revision()
+        if repeated:  # Its name no longer tells the weights apart.
+            await self.clear()
+        elif self._offload.instant:  # Otherwise each look-up does this.
+            await self._tasks.call(self._generations.agree)
+
+    async def sleep(self, *, timeout: float = 30.0) -> None:
+        """Move what the device holds to lower tiers, and unmap its memory until `wake`.
+
+        It waits up to `timeout` seconds for running requests to end or be suspended.
+        """
+        self._gate.check()
+        await self._tasks.call(partial(self._resizer.sleep, checked_seconds("timeout", timeout)))
+
+    async def wake(self) -> None:
+        """Map the device's memory again, at the same addresses, and admit those that wait."""
+        self._gate.check()
+        await self._tasks.call(self._resizer.wake)
+
     async def resize(self, tier: str, size: int | str, *, timeout: float = 30.0) -> None:
         """Change the size of the `device`, `host` or `disk` tier. No address changes.
 
@@ -356,7 +380,7 @@ class KVCacheManager:
     def total_pages(self) -> dict[str, int]:
         """By group, the device's pages if that group had them all, without the null page."""
         geometry = self._room.capacity.geometry
-        return self._room.by_group([(geometry.slabs - 1) * n for n in geometry.pages_per_slab])
+        return self._room.by_group(map(operator.sub, geometry.pages, geometry.pages_per_slab))
 
     def free_pages(self) -> dict[str, int]:
         """By group, the pages that could be promised now, if that group took them all."""

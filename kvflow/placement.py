@@ -50,7 +50,7 @@ TABLE: dict[Place, frozenset[Place]] = {
         LOOKING_UP: (READY,),  # The stores are being asked for its prefix.
         READY: _ADMISSION,  # Holds nothing, and has nothing more to ask.
         IN_LINE: (LOADING,),  # Waits for admission.
-        LOADING: (ON_DEVICE, READY),  # Admitted: its pages are on their way.
+        LOADING: (ON_DEVICE, READY, PARKED),  # Admitted: its pages are on their way.
         ON_DEVICE: (PARKED,),  # Runs.
         PARKED: (ON_DEVICE, READY, *_SPILLS),  # Suspended, and nobody has wanted its room.
         STRANDED: (ON_DEVICE, READY, *_SPILLS),  # The same, but no lower tier would take it.

@@ -8,19 +8,6 @@ nb::object key_array(std::vector<Key> keys) {
   return to_array<uint8_t>(std::move(keys), sizeof(Key));
 }
 
-nb::tuple range_arrays(const Books& books, const std::vector<KeyedPage>& pages,
-                       Tier tier = kDevice) {
-  std::vector<Key> keys;
-  std::vector<uint64_t> offsets, sizes;
-  for (auto [key, id] : pages) {
-    keys.push_back(key);
-    offsets.push_back(books.pages.offset(id, tier));
-    sizes.push_back(books.pages.bytes(id));
-  }
-  return nb::make_tuple(key_array(std::move(keys)), to_array<uint64_t>(std::move(offsets)),
-                        to_array<uint64_t>(std::move(sizes)));
-}
-
 // Keys, and the group and slot of each.
 nb::tuple slot_arrays(const Books& books, const std::vector<KeyedPage>& pages,
                       Tier tier = kDevice) {
@@ -50,30 +37,6 @@ nb::list take_orders(Books& books) {
   return batches;
 }
 
-nb::list take_copies(Books& books, uint64_t device, uint64_t host) {
-  const uint64_t base[] = {device, host};
-  const PageDirectory& pages = books.pages;
-  nb::list batches;
-  for (Ticket ticket : books.transfers.take_queued()) {
-    const Transfer& transfer = books.transfers[ticket];
-    const Tier from = transfer.from(), to = transfer.to();
-    std::vector<std::array<uint64_t, 3>> spans;
-    uint64_t total = 0;
-    const bool zeros = transfer.route == Route::kZerosToDevice;
-    for (auto [source, destination] : transfer.pages) {
-      uint64_t bytes =
-          zeros ? pages.pools[kDevice].stride(pages[source].group) : pages.bytes(source);
-      spans.push_back({base[from] + pages.offset(source, from),
-                       base[to] + pages.offset(destination, to), bytes});
-      total += bytes;
-    }
-    batches.append(nb::make_tuple(ticket, zeros ? -1 : static_cast<int>(transfer.route),
-                                  to_array<uint64_t>(std::move(spans), 3), total));
-  }
-  return batches;
-}
-
-template <auto arrays>
 nb::object take_writes(Books& books, int64_t max_bytes) {
   Ticket ticket = books.transfers.take_unstored(max_bytes);
   if (ticket == kNoTicket) return nb::none();
@@ -87,7 +50,7 @@ nb::object take_writes(Books& books, int64_t max_bytes) {
     depths.push_back(pages.tree[pages[id].node].depth);
     times.push_back(double{pages[id].used_at} - pages.policy->page_lag(id));
   }
-  return nb::make_tuple(ticket, transfer.from(), arrays(books, keyed, transfer.from()),
+  return nb::make_tuple(ticket, transfer.from(), slot_arrays(books, keyed, transfer.from()),
                         to_array<double>(std::move(times)), to_array<uint64_t>(std::move(depths)));
 }
 
@@ -115,9 +78,7 @@ void bind_transfers(nb::class_<Books>& books) {
       .def("open_fence", on(&Books::transfers, &Transfers::open_fence))
       .def("running", on(&Books::transfers, &Transfers::running))
       .def("finish", &Books::finish)
-      .def("take_copies", &take_copies)
-      .def("take_unstored", &take_writes<range_arrays>)
-      .def("take_writes", &take_writes<slot_arrays>)
+      .def("take_writes", &take_writes)
       .def("take_orders", &take_orders)
       .def_prop_ro("cannot_zero", on(&Books::transfers, &Transfers::cannot_zero))
       .def("slots_to_load",
@@ -140,14 +101,6 @@ void bind_transfers(nb::class_<Books>& books) {
       .def("encoder_keys",
            [](Books& self, const Sequence& sequence) {
              return key_array(self.keys.encoder_keys(sequence));
-           })
-      .def("pages_to_load",
-           [](Books& self, Sequence& sequence) {
-             return range_arrays(self, self.keys.pages_to_load(sequence));
-           })
-      .def("own_pages",
-           [](Books& self, Sequence& sequence, nb::bytes secret, int tokens) {
-             return range_arrays(self, self.keys.own_pages(sequence, text(secret), tokens));
            })
       .def("fingerprint", [](Books& self, Sequence& sequence) {
         return nb::bytes(self.keys.fingerprint(sequence).data(), sizeof(Key));

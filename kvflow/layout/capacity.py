@@ -56,12 +56,11 @@ class Capacity:
         return [kind.pages_needed(self._block, end, stretches, encoded) for kind in self._kinds]
 
     def slabs_for(self, pages: list[int]) -> int:
-        per_slab = self.geometry.pages_per_slab
-        return sum(-(-count // each) for count, each in zip(pages, per_slab, strict=True))
+        return self.geometry.slabs_for(pages)
 
     def fits(self, pages: list[int]) -> bool:
         """Whether an idle device has room for these pages beside the null page."""
-        return self.slabs_for(pages) < self.geometry.slabs
+        return self.geometry.holds(pages)
 
     def _fit_together(self, count: int, length: int) -> bool:
         return self.fits([count * pages for pages in self.pages_needed(length)])

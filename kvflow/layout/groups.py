@@ -6,7 +6,8 @@ import hashlib
 import json
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import attrs
 
@@ -79,16 +80,57 @@ class Geometry:
     slabs: int
     slab_bytes: int
     pages_per_slab: tuple[int, ...]
+    shared: ClassVar[bool] = True
+    """Whether the groups draw on the same memory."""
 
     @property
     def size(self) -> int:
         return self.slabs * self.slab_bytes
+
+    @property
+    def pages(self) -> tuple[int, ...]:
+        """By group, its slots if it had them all."""
+        return tuple(self.slabs * each for each in self.pages_per_slab)
+
+    def slabs_for(self, pages: Sequence[int]) -> int:
+        per_slab = self.pages_per_slab
+        return sum(-(-count // each) for count, each in zip(pages, per_slab, strict=True))
+
+    def holds(self, pages: Sequence[int]) -> bool:
+        """Whether it has room for these pages beside the null page."""
+        return self.slabs_for(pages) < self.slabs
 
     def with_size(self, size: int) -> Geometry:
         slabs = size // self.slab_bytes
         if slabs * max(self.pages_per_slab) > MAX_PAGES:
             raise ConfigError(f"a tier holds at most {MAX_PAGES:,} pages; give a smaller size")
         return attrs.evolve(self, slabs=slabs)
+
+
+@attrs.frozen
+class Partition(Geometry):
+    """An engine's own tensors: each group has its own pages, and each page counts as a slab."""
+
+    own_pages: tuple[int, ...]
+    page_bytes: tuple[int, ...]
+    shared: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, pages: tuple[int, ...], page_bytes: tuple[int, ...]) -> Partition:
+        return cls(
+            1 + sum(pages) - len(pages), max(page_bytes), (1,) * len(pages), pages, page_bytes
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(map(operator.mul, self.own_pages, self.page_bytes))
+
+    @property
+    def pages(self) -> tuple[int, ...]:
+        return self.own_pages
+
+    def holds(self, pages: Sequence[int]) -> bool:
+        return all(map(operator.lt, pages, self.own_pages))
 
 
 def _round_up(count: int, multiple: int) -> int:

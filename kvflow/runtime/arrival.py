@@ -13,6 +13,7 @@ from kvflow.placement import (
     LOOKING_UP,
     NEW,
     ON_DEVICE,
+    PARKED,
     READY,
     RESTING,
     Placements,
@@ -36,6 +37,12 @@ class Superseded(Exception):
 def check_live(request: Request) -> None:
     if request.ended:
         raise Superseded
+
+
+def _lost(request: Request) -> PageLostError:
+    return PageLostError(
+        f"a page of {request.id} could not be brought to the device; compute it again"
+    )
 
 
 def _credited(hit: tuple[int, ...], earlier: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,6 +72,8 @@ class Arrivals:
         self._copies, self._offload, self._totals = copies, offload, totals
         self._tasks, self._clock, self._progress = tasks, clock, progress
         self._has_stores = bool(offload.traits)
+        self.on_loss: Callable[[Request, str, PageLostError], None]
+        """Ends a request that no handler is running for."""
 
     def look_up(self, request: Request) -> bool:
         """Start its one look-up, if it needs any. Returns whether there is none left to await."""
@@ -78,9 +87,11 @@ class Arrivals:
         if request.reuse_limit is not None:
             request.memory_hit = await self._offload.look_up(request.sequence, request.reuse_limit)
         elif request.origin in (HAND_OFF, FILL):
+            fresh = request.origin is HAND_OFF or not request.stale
             await self._offload.learn_generation()
             # A fill is still to be written, and only a parcel of this generation can be loaded.
-            request.sequence.publishing, request.stale = not request.unshared, False
+            if fresh:
+                request.sequence.publishing, request.stale = not request.unshared, False
         if request.place is LOOKING_UP:
             self._placements.move(request, READY)
             request.signal.notify()
@@ -96,6 +107,29 @@ class Arrivals:
         return request.sequence.on_device or (
             self.look_up(request) and not admission.line and admission.try_admit(request)
         )
+
+    def lift(self, request: Request) -> bool:
+        """Start to bring one that stays suspended from the host to the device, if there is room."""
+        if admitted := self._admission.try_admit(request):
+            self._tasks.run(self._park_on_arrival(request))
+        return admitted
+
+    async def _park_on_arrival(self, request: Request) -> None:
+        await self._await_copies(request)
+        if request.pending or request.place is not LOADING:  # It has resumed or ended meanwhile.
+            return
+        if self._books.damaged(request.sequence):
+            self.on_loss(request, "fail", _lost(request))
+            return
+        self._books.arrive(request.sequence, request.origin is not FILL)
+        self._placements.move(request, PARKED)
+        self._progress.advance()
+
+    async def _await_copies(self, request: Request) -> None:
+        if self._books.waiting(request.sequence):
+            await detach()
+            while ticket := self._books.waiting(request.sequence):
+                await self._copies.end_of(ticket).wait()
 
     def match_again(self, request: Request, limit: int) -> None:
         """Give the hit back and take its place at the front of the line, in one step."""
@@ -137,18 +171,14 @@ class Arrivals:
             if request.place is IN_LINE:
                 await self._await_turn(request)
             if books.waiting(sequence):
-                await detach()
-                while ticket := books.waiting(sequence):
-                    await self._copies.end_of(ticket).wait()
+                await self._await_copies(request)
             check_live(request)
             if sequence.committed < request.memory_hit and await self._find_evicted_hit(request):
                 continue
             if await self._load(request) and not books.damaged(sequence):
                 break
             if request.reuse_limit is None:
-                raise PageLostError(
-                    f"a page of {request.id} could not be brought to the device; compute it again"
-                )
+                raise _lost(request)
             failures += 1
             self.match_again(request, request.reuse_limit if failures < _REMATCHES else 0)
         books.arrive(sequence, request.origin is not FILL)

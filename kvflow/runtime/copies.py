@@ -7,24 +7,25 @@ from collections.abc import Callable
 from functools import partial
 
 import attrs
+import numpy as np
 
-from kvflow._native import core
 from kvflow.devices.device import Route, Stream
 from kvflow.errors import DeviceError
 from kvflow.log import log
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.progress import Clock, Progress
-from kvflow.runtime.room import DEVICE, HOST
+from kvflow.runtime.room import Room
 from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Signal
 
-_ZEROS = -1  # In place of a route.
+_ROUTES = list(Route)
 
 
 @attrs.define
 class Traffic:
     """The copies of one route."""
 
+    route: str
     bytes: int = 0
     seconds: float = 0.0
     errors: int = 0
@@ -32,33 +33,31 @@ class Traffic:
 
 class Copies:
     def __init__(
-        self, books: core.Books, shard: Shard, gate: Gate, clock: Clock, progress: Progress
+        self, room: Room, shard: Shard, gate: Gate, clock: Clock, progress: Progress
     ) -> None:
-        self._books, self._shard, self._gate = books, shard, gate
+        self._books, self._shard, self._gate = room.books, shard, gate
+        self._page_bytes = np.array(room.page_bytes)
         self._clock, self._progress = clock, progress
         self._ends: dict[int, Signal] = defaultdict(Signal)
-        self.traffic = [Traffic() for _ in Route]
-        self._zeroing = Traffic()
+        self.traffic = [Traffic(route.name.lower()) for route in Route]
+        self._zeroing = Traffic("zeros")
         self.on_work: list[Callable[[], None]] = []
         """The parts that take the books' other work: writes for the stores, and events."""
         progress.followers.append(self.flush)
 
     def flush(self) -> bool:
         """Start what the books have queued. Returns whether any of it has ended already."""
-        books, shard = self._books, self._shard
+        books = self._books
         if not books.has_work:
             return False
         ended = False
-        while batches := books.take_copies(shard.address(DEVICE), shard.address(HOST)):
-            for ticket, route, spans, size in batches:
-                account = partial(self._account, ticket, route, size, self._clock.now())
+        while orders := books.take_orders():
+            for ticket, number, moves in orders:
+                route, size = _ROUTES[number], int(self._page_bytes[moves[:, 0]].sum())
+                traffic = self._zeroing if moves[0, 1] < 0 else self.traffic[route]
+                account = partial(self._account, ticket, traffic, size, self._clock.now())
                 try:
-                    done = partial(self._copied, account)
-                    if route == _ZEROS:
-                        started = shard.zeros.write(spans[:, 1], spans[:, 2], done)
-                    else:
-                        started = shard.device.copy(Route(route), spans, done)
-                    if started:
+                    if self._shard.copy(route, moves, partial(self._copied, account)):
                         continue
                     account(None)
                 except DeviceError as error:
@@ -69,16 +68,14 @@ class Copies:
         return ended
 
     def _account(
-        self, ticket: int, route: int, size: int, started: float, error: DeviceError | None
+        self, ticket: int, traffic: Traffic, size: int, started: float, error: DeviceError | None
     ) -> None:
-        traffic = self._zeroing if route == _ZEROS else self.traffic[route]
         traffic.seconds += self._clock.tell_books() - started
         if error is None:
             traffic.bytes += size
         else:
             traffic.errors += 1
-            name = "zeros" if route == _ZEROS else Route(route).name.lower()
-            log.warning("copy failed", route=name, bytes=size, error=str(error))
+            log.warning("copy failed", route=traffic.route, bytes=size, error=str(error))
         self.finish(ticket, error is None)
         if error and self._books.cannot_zero:
             self._gate.fail(error)
@@ -102,7 +99,7 @@ class Copies:
             self._progress.advance()
 
         try:
-            if not self._shard.device.fence(stream, passed):
+            if not self._shard.fence(stream, passed):
                 return 0
         except DeviceError as error:
             self._gate.fail(error)
@@ -115,7 +112,7 @@ class Copies:
         self._books.finish(ticket, succeeded)
         if ticket in self._ends:
             self._ends.pop(ticket).notify()
-        if failure := self._shard.device.failure:  # A sticky error is no mere miss.
+        if failure := self._shard.failure:  # A sticky error is no mere miss.
             self._gate.fail(failure)
 
     def end_of(self, ticket: int) -> Signal:

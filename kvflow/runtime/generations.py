@@ -15,16 +15,18 @@ from collections.abc import Callable
 import numpy as np
 
 from kvflow.log import log
+from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Tasks, detach
 from kvflow.stores.backoff import pauses
-from kvflow.stores.chain import StoreChain
 from kvflow.stores.store import Keys
 
 
 class Generations:
-    def __init__(self, stores: StoreChain, tasks: Tasks) -> None:
-        self._stores, self._tasks = stores, tasks
+    def __init__(self, shard: Shard, tasks: Tasks) -> None:
+        self._stores, self._tasks = shard.stores, tasks
         self.current = 0
+        self.changes = 0
+        """How often all pages so far have been put out of reach."""
         self.recorded = True
         """False from a clear of this manager's until every store has it."""
         self.on_change: list[Callable[[], None]] = []
@@ -35,6 +37,16 @@ class Generations:
     def keys(self, keys: Keys) -> Keys:
         """The names that these pages have in the stores now."""
         return keys ^ self._mask if self.current else keys
+
+    def start(self, generation: int) -> None:
+        if generation:
+            self._adopt(generation)
+
+    def forget(self) -> None:
+        """Empty memory. By itself, this is for a new revision, which has keys of its own."""
+        self.changes += 1
+        for listener in self.on_change:
+            listener()
 
     def advance(self) -> None:
         """Begin a new generation. The time keeps a number from being used twice."""
@@ -72,5 +84,4 @@ class Generations:
         self.current = generation
         digest = hashlib.sha256(b"generation" + generation.to_bytes(8, "little")).digest()
         self._mask = np.frombuffer(digest, np.uint8)
-        for listener in self.on_change:
-            listener()
+        self.forget()

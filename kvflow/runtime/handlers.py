@@ -50,7 +50,7 @@ class Handlers:
         self._spill, self._copies, self._offload, self._totals = spill, copies, offload, totals
         self._tasks, self._clock, self._progress = tasks, clock, progress
         self._sweeping = False
-        self.bring_in = arrivals.bring_in
+        self.bring_in, arrivals.on_loss = arrivals.bring_in, self.end
         gate.on_shut.append(self._end_all)
 
     # Firing.

@@ -16,7 +16,7 @@ from kvflow.runtime.handlers import Handlers
 from kvflow.runtime.offload import Offload
 from kvflow.runtime.progress import Clock, Progress
 from kvflow.runtime.request import Request
-from kvflow.runtime.room import DEVICE, HOST, Room
+from kvflow.runtime.room import Room
 from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Tasks
 
@@ -100,9 +100,8 @@ class Lifetime:
     async def _open(self, stack: contextlib.AsyncExitStack) -> None:
         room, shard = self._room, self._shard
         self._clock.start()
-        await shard.open(stack, [room.geometry(tier).size for tier in (DEVICE, HOST)])
-        await self._generations.agree()
-        log.info("manager opened", device=shard.device.name, asked_for=str(room.config.device))
+        self._generations.start(await shard.open(stack))
+        log.info("manager opened", device=shard.name, asked_for=str(room.config.device))
 
     async def _serve(self, opened: asyncio.Future[None]) -> None:
         async with anyio.create_task_group() as group:

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from kvflow._native import core
 from kvflow.errors import StoreError
+from kvflow.layout.page_map import Slots
 from kvflow.runtime.copies import Copies
 from kvflow.runtime.generations import Generations
 from kvflow.runtime.progress import Clock, Progress
 from kvflow.runtime.room import DEVICE, HOST, Room
 from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Tasks, detach
-from kvflow.stores.store import Keys, Numbers, Pages
+from kvflow.stores.store import Keys, Numbers
 
 _WRITERS = 3
 _BATCH_BYTES = 32 << 20
@@ -32,7 +33,10 @@ _DEPTH_BITS = 20
 
 @attrs.define(eq=False)
 class Parcel:
-    """One request's own pages in one store, under keys that only `secret` gives."""
+    """One request's own pages in one store, under keys that only `secret` gives.
+
+    In a shared store, the keys also cover the request's tokens, scope and generation.
+    """
 
     store: int
     secret: bytes
@@ -73,7 +77,8 @@ class Offload:
         self.pages_held = [0] * len(traits)
         """By store, the pages of this manager's parcels."""
         self.counters = shard.stores.counters
-        self._instant = all(one.instant and not one.shared for one in traits)
+        # Only then is the generation known without asking.
+        self.instant = all(one.instant and not one.shared for one in traits)
         self._writers = self._errands = 0
         self._patience: asyncio.TimerHandle | None = None
         if traits:
@@ -84,15 +89,8 @@ class Offload:
     def idle(self) -> bool:
         return not (self._writers or self._errands or self._books.has_unstored)
 
-    def _pages(self, ranges: tuple[Keys, Numbers, Numbers], tier: int = DEVICE) -> Pages:
-        keys, offsets, sizes = ranges
-        return Pages(keys, offsets + np.uint64(self._shard.address(tier)), sizes)
-
-    def _current(self, pages: Pages) -> Pages:
-        return attrs.evolve(pages, keys=self._generations.keys(pages.keys))
-
     async def learn_generation(self) -> None:
-        if self.hand_off_store is not None:
+        if not self.instant:
             await detach()
             await self._generations.agree()
 
@@ -104,15 +102,15 @@ class Offload:
         If memory has all that a store could, none is asked, and this returns that many tokens.
         """
         books, generations = self._books, self._generations
-        if not self._instant:
+        if not self.instant:
             await detach()
         while True:
-            generation = generations.current
+            changes = generations.changes
             storable = min(limit, sequence.known // self._block * self._block)
             if in_memory := books.probe(sequence, limit) >= storable and books.has_encoder(
                 sequence
             ):
-                if self.hand_off_store is not None:
+                if not self.instant:
                     with anyio.move_on_after(_MEMORY_HIT_PATIENCE):
                         await generations.agree()
             else:
@@ -121,7 +119,7 @@ class Offload:
                 if sequence.encoder_length:
                     keys = np.concatenate([keys, books.encoder_keys(sequence)])
                 found = await self._while_agreeing(self._stores.lookup(generations.keys(keys)))
-            if generation == generations.current:
+            if changes == generations.changes:
                 break
         if in_memory:
             return storable
@@ -131,7 +129,7 @@ class Offload:
 
     async def _while_agreeing(self, work: Coroutine[Any, Any, Any]) -> Any:
         """News of a clear costs no round trip of its own."""
-        if self.hand_off_store is None:
+        if self.instant:
             return await work
         async with anyio.create_task_group() as group:
             group.start_soon(self._generations.agree)
@@ -139,14 +137,14 @@ class Offload:
 
     async def load_hit(self, sequence: core.Sequence) -> NDArray[np.uint8]:
         """For each page that only a store has: 1 + the store that it came from, or 0."""
-        pages = self._current(self._pages(self._books.pages_to_load(sequence)))
-        return await self._load(sequence, pages)
+        keys, slots = self._books.slots_to_load(sequence)
+        return await self._load(sequence, self._generations.keys(keys), slots)
 
-    async def _load(self, sequence: core.Sequence, pages: Pages) -> NDArray[np.uint8]:
+    async def _load(self, sequence: core.Sequence, keys: Keys, slots: Slots) -> NDArray[np.uint8]:
         ticket = self._books.hold_pages(sequence, True)
         try:
             await detach()
-            sources = await self._stores.load(pages)
+            sources = await self._stores.load(self._shard.pages(keys, slots, DEVICE))
         except (Exception, asyncio.CancelledError):
             self._copies.finish(ticket)
             raise
@@ -181,10 +179,12 @@ class Offload:
 
     # Parcels.
 
-    def _parcel_pages(self, sequence: core.Sequence, parcel: Parcel) -> Pages:
-        pages = self._pages(self._books.own_pages(sequence, parcel.secret, parcel.tokens))
-        # A suspended request outlives a clear, and a hand-off does not.
-        return self._current(pages) if self.traits[parcel.store].shared else pages
+    def _parcel_slots(self, sequence: core.Sequence, parcel: Parcel) -> tuple[Keys, Slots]:
+        if not self.traits[parcel.store].shared:  # A suspended request outlives a clear.
+            return self._books.own_slots(sequence, parcel.secret, parcel.tokens)
+        secret = parcel.secret + self._books.fingerprint(sequence)
+        keys, slots = self._books.own_slots(sequence, secret, parcel.tokens)
+        return self._generations.keys(keys), slots
 
     def _own(self, parcel: Parcel, keys: Keys) -> None:
         if parcel.keys is None:
@@ -198,31 +198,31 @@ class Offload:
 
     async def save_parcel(self, sequence: core.Sequence, parcel: Parcel) -> bool:
         """All of it, or none."""
-        pages = self._parcel_pages(sequence, parcel)
+        keys, slots = self._parcel_slots(sequence, parcel)
         ticket = self._books.hold_pages(sequence, False)
         await detach()
         saved = await self._stores.save(
-            pages,
-            _ranks(time.time(), np.zeros(len(pages), np.uint64)),
+            self._shard.pages(keys, slots, DEVICE),
+            _ranks(time.time(), np.zeros(len(keys), np.uint64)),
             on_host=False,
             staged=partial(self._staged, ticket),
             pinned=True,
             only=parcel.store,
         )
         if saved.all():
-            self._own(parcel, pages.keys)
+            self._own(parcel, keys)
         else:
-            await self._stores.discard(pages.keys)
+            await self._stores.discard(keys)
         return parcel.keys is not None
 
     async def load_parcel(self, sequence: core.Sequence, parcel: Parcel) -> bool:
         """Whether every page came, and to this request alone."""
-        pages = self._parcel_pages(sequence, parcel)
-        self._own(parcel, pages.keys)
-        loaded = bool((await self._load(sequence, pages)).all())
+        keys, slots = self._parcel_slots(sequence, parcel)
+        self._own(parcel, keys)
+        loaded = bool((await self._load(sequence, keys, slots)).all())
         # At the very start of a chunk, a model with no other attention has no page to claim.
-        if loaded and len(pages) and self.traits[parcel.store].shared:
-            return await self._stores.claim(pages.keys[:1], parcel.store)
+        if loaded and len(keys) and self.traits[parcel.store].shared:
+            return await self._stores.claim(keys[:1], parcel.store)
         return loaded
 
     def discard(self, parcel: Parcel) -> None:
@@ -256,14 +256,14 @@ class Offload:
         await detach()
         while self._books.has_unstored:
             await self.learn_generation()
-            if (batch := self._books.take_unstored(_BATCH_BYTES)) is None:
+            if (batch := self._books.take_writes(_BATCH_BYTES)) is None:
                 break
-            ticket, on_host, ranges, used_at, depths = batch
+            ticket, tier, (keys, slots), used_at, depths = batch
             self._start_writer()
             await self._stores.save(
-                self._current(self._pages(ranges, HOST if on_host else DEVICE)),
+                self._shard.pages(self._generations.keys(keys), slots, tier),
                 _ranks(self._clock.wall_epoch + used_at, depths),
-                on_host=on_host,
+                on_host=tier == HOST,
                 staged=partial(self._staged, ticket),
             )
             await detach()  # A store that is backing off answers without ever waiting.

@@ -50,12 +50,17 @@ class Origins:
         self._handlers, self._arrivals, self._admission = handlers, arrivals, admission
         self._offload, self._totals, self._gate, self._tasks = offload, totals, gate, tasks
         self._numbers = itertools.count(1)
+        self._probes: set[core.Sequence] = set()
         generations.on_change.append(self._forget_prefixes)
 
     def _forget_prefixes(self) -> None:
         for request in self._placements:
             request.stale |= request.sequence.on_device or request.sequence.committed > 0
         self._books.clear()
+        identity = self._room.layout.identity
+        for sequence in (*(request.sequence for request in self._placements), *self._probes):
+            if not sequence.scope.startswith(identity):
+                sequence.scope = identity + sequence.scope[len(identity) :]
 
     def open(
         self, prompt: Any, salt: Salt, adapter: str | None, media: MediaItems, length: int
@@ -106,8 +111,7 @@ class Origins:
         return bytes.fromhex(text)
 
     def _parcel(self, sequence: core.Sequence, ticket: bytes) -> Parcel:
-        secret = ticket + self._books.fingerprint(sequence)
-        return Parcel(self._hand_off_store(), secret, sequence.committed)
+        return Parcel(self._hand_off_store(), ticket, sequence.committed)
 
     def begin_prefilled(
         self,
@@ -186,6 +190,18 @@ class Origins:
             self._handlers.end_for(child, error)
             raise
         return child
+
+    async def probe(self, sequence: core.Sequence) -> int:
+        """Takes `sequence` over. It is no request at all."""
+        self._probes.add(sequence)
+        try:
+            limit = max(0, sequence.known - 1)
+            if self._offload.traits:
+                await self._offload.look_up(sequence, limit)
+            return self._books.probe(sequence, limit)
+        finally:
+            self._probes.remove(sequence)
+            self._books.release(sequence)
 
     async def prefetch(self, sequence: core.Sequence, limit: int) -> int:
         request, handlers = self.begin(sequence, PREFETCH), self._handlers

@@ -42,14 +42,17 @@ class Progress:
         self.changed = Signal()
         """It wakes every waiter, so a request waits on its own signal or its own transfer."""
 
+    def call_watchers(self) -> None:
+        for watcher in self.watchers.copy():
+            try:
+                watcher()
+            except CALLBACK_ERRORS:
+                log.exception("a watcher failed")
+
     def advance(self) -> None:
         """Something has ended or been given back: let everyone who waits look again."""
         if self.watchers:  # First, so that an engine's thread can let go of pages before reuse.
-            for watcher in self.watchers.copy():
-                try:
-                    watcher()
-                except CALLBACK_ERRORS:
-                    log.exception("a watcher failed")
+            self.call_watchers()
         for follower in self.followers:
             follower()
         self.changed.notify()

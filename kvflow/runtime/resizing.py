@@ -1,34 +1,43 @@
-"""Changing a tier's size while requests run."""
+"""Changing a tier's size while requests run, and sleep, which gives the whole device up."""
 
 from __future__ import annotations
 
 import anyio
 
-from kvflow.errors import OutOfPagesError
+from kvflow.errors import InvalidArgumentError, InvalidStateError, OutOfPagesError
 from kvflow.layout.capacity import Capacity
-from kvflow.layout.groups import Geometry
-from kvflow.placement import Placements
+from kvflow.placement import ON_HOST, Placements
+from kvflow.runtime.arrival import Arrivals
 from kvflow.runtime.copies import Copies
+from kvflow.runtime.gate import Gate
 from kvflow.runtime.progress import Progress
 from kvflow.runtime.request import Request
 from kvflow.runtime.room import DEVICE, HOST, Room, device_capacity, sized_host
 from kvflow.runtime.shard import Shard
+from kvflow.runtime.spill import Spill
 
 
 class Resizer:
+    """Each change is all or nothing. The books hand memory out only while it is mapped."""
+
     def __init__(
         self,
         room: Room,
         shard: Shard,
         placements: Placements[Request],
+        arrivals: Arrivals,
+        spill: Spill,
         copies: Copies,
+        gate: Gate,
         progress: Progress,
     ) -> None:
         self._room, self._shard, self._placements = room, shard, placements
-        self._copies, self._progress = copies, progress
+        self._arrivals, self._spill, self._copies = arrivals, spill, copies
+        self._gate, self._progress = gate, progress
         self._stores = {one.name: n for n, one in enumerate(shard.stores.traits) if one.resizable}
         self.tiers = ["device", "host", *self._stores]
         self._one_at_a_time = anyio.Lock()
+        self._asleep = False
 
     async def resize(self, tier: str, size: int, timeout: float) -> None:
         async with self._one_at_a_time:
@@ -38,25 +47,56 @@ class Resizer:
             else:
                 await self._resize_memory(DEVICE if tier == "device" else HOST, size, timeout)
 
+    async def sleep(self, timeout: float) -> None:
+        async with self._one_at_a_time:
+            if self._asleep:
+                return
+            self._set_limit(DEVICE, 1)  # The null page's slab alone.
+            try:
+                await self._vacate(DEVICE, timeout)
+                await self._shard.allocate(DEVICE, 0)
+            except Exception:
+                await self._restore(DEVICE)
+                raise
+            self._asleep = True
+
+    async def wake(self) -> None:
+        async with self._one_at_a_time:
+            if self._asleep:
+                await self._restore(DEVICE)
+                self._asleep = False
+
     async def _resize_memory(self, tier: int, size: int, timeout: float) -> None:
-        """All or nothing. The books hand memory out only while it is mapped."""
         room, old = self._room, self._room.geometry(tier)
         if tier == HOST:
             new = sized_host(old, size)
+        elif not old.shared:
+            raise InvalidArgumentError(
+                "your own tensors set the device's size, which cannot change"
+            )
+        elif self._asleep:
+            raise InvalidStateError("the device is asleep; wake the manager first")
         else:
             new = old.with_size(size)
             self._check_requests_fit(device_capacity(room.config, room.layout, new))
-        if new.slabs >= old.slabs:
-            await self._shard.allocate(tier, new.size)
-            self._apply(tier, new)
-            return
-        self._apply(tier, new)
         try:
-            await self._vacate(tier, timeout)
-            await self._shard.allocate(tier, new.size)
+            if new.slabs < old.slabs:
+                room.set_geometry(tier, new)
+                self._set_limit(tier, new.slabs)
+                await self._vacate(tier, timeout)
+            await self._shard.allocate(tier, new.slabs)
         except Exception:
-            self._apply(tier, old)
+            room.set_geometry(tier, old)
+            await self._restore(tier)
             raise
+        room.set_geometry(tier, new)
+        self._set_limit(tier, new.slabs)
+
+    async def _restore(self, tier: int) -> None:
+        """Some ranks may have changed their memory, though another could not."""
+        slabs = self._room.geometry(tier).slabs
+        await self._shard.allocate(tier, slabs)
+        self._set_limit(tier, slabs)
 
     def _check_requests_fit(self, capacity: Capacity) -> None:
         for request in self._placements:
@@ -66,19 +106,40 @@ class Resizer:
                     f"{request.id!r} could not finish on so small a device; let it end first"
                 )
 
-    def _apply(self, tier: int, geometry: Geometry) -> None:
-        self._room.set_geometry(tier, geometry)
+    def _set_limit(self, tier: int, slabs: int) -> None:
+        self._room.books.set_limit(tier, slabs)
         self._progress.advance()
 
     async def _vacate(self, tier: int, timeout: float) -> None:
-        """A page in use cannot move, since a table names it. So this waits for its request."""
+        """A running request's pages cannot move, since its table names them. So this waits."""
+        move_requests = self._clear_device if tier == DEVICE else self._clear_host
         with anyio.move_on_after(timeout):
             while not self._room.books.vacate_end(tier):
-                if not self._copies.flush():
+                if not (self._copies.flush() or move_requests()):
                     await self._progress.changed.wait()
+                self._gate.check_open()
             self._progress.advance()  # The last look may have queued writes too.
             return
         raise OutOfPagesError(
-            f"requests still held the memory to give up after {timeout:g} s, so the size is "
-            "unchanged; release some, or give a longer timeout"
+            f"requests still held the memory to give up after {timeout:g} s, so nothing has "
+            "changed; suspend or release them, give suspended ones room in a lower tier, or give a "
+            "longer timeout"
         )
+
+    def _clear_device(self) -> bool:
+        """Start to move suspended requests out of the way. Returns whether any has gone."""
+        room, spill = self._room, self._spill
+        if (short := -room.free_slabs()) > 0:
+            return spill.make_room(short)
+        return spill.remove(lambda request: room.books.in_the_way(request.sequence, DEVICE))
+
+    def _clear_host(self) -> bool:
+        """Those in the way go through the device, and from there to wherever there is room."""
+        books = self._room.books
+        lifted = False
+        for request in list(self._placements.at[ON_HOST]):
+            if request.place is ON_HOST and books.in_the_way(request.sequence, HOST):
+                if request.pending or not self._arrivals.lift(request):
+                    break
+                lifted = True
+        return lifted

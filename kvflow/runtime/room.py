@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
+
+import attrs
 
 from kvflow._native import core
 from kvflow.config import Config
 from kvflow.errors import ConfigError
 from kvflow.layout.capacity import Capacity, largest
-from kvflow.layout.groups import MAX_PAGES, Geometry, Layout
+from kvflow.layout.groups import MAX_PAGES, Geometry, Layout, Partition
 from kvflow.sizes import format_size
 
 DEVICE, HOST = 0, 1
@@ -18,6 +20,12 @@ DONE = core.Outcome.DONE  # In Python 3.11, looking a member up costs as much as
 
 def device_capacity(config: Config, layout: Layout, geometry: Geometry) -> Capacity:
     capacity = Capacity(config, layout, geometry)
+    if not capacity.max_sequence_length and not geometry.shared:
+        least_pages = [1 + pages for pages in capacity.pages_needed(1)]
+        raise ConfigError(
+            f"the tensors have no room for the null page and one request; by group they hold "
+            f"{list(geometry.pages)} pages, so give at least {least_pages}"
+        )
     if not capacity.max_sequence_length:
         least, tried = 0, capacity
         while not tried.max_sequence_length:  # Another size may be cut into other slabs.
@@ -40,20 +48,36 @@ def sized_host(geometry: Geometry, size: int) -> Geometry:
 
 
 def _native_geometry(geometry: Geometry) -> core.Geometry:
+    if not geometry.shared:
+        return core.Geometry.partitioned(list(geometry.pages), geometry.slab_bytes)
     return core.Geometry(geometry.slabs, geometry.slab_bytes, list(geometry.pages_per_slab))
 
 
+def _revised(config: Config, revision: str) -> Config:
+    return attrs.evolve(config, model=attrs.evolve(config.model, revision=revision))
+
+
 class Room:
-    def __init__(self, config: Config, *, has_stores: bool) -> None:
-        self.config = config
-        self.layout = layout = Layout(config)
-        self.capacity = device_capacity(config, layout, layout.carve(config.device_size))
+    """`pages` is by group, where the device's are in an engine's own tensors."""
+
+    def __init__(
+        self, config: Config, layout: Layout, has_stores: bool, pages: tuple[int, ...] | None
+    ) -> None:
+        self.config, self.layout, self._has_stores = config, layout, has_stores
+        self.has_bytes = getattr(config.device, "name", config.device) != "meta"
+        self.page_bytes = tuple(group.page_bytes for group in layout.groups)
+        device = Partition.of(pages, self.page_bytes) if pages else layout.carve(config.device_size)
+        self.capacity = device_capacity(config, layout, device)
         self._host = sized_host(
             layout.carve(config.host_size or config.device_size), config.host_size
         )
-        self.books = core.Books(self._settings(has_stores))
 
-    def _settings(self, has_stores: bool) -> core.Settings:
+    @cached_property
+    def books(self) -> core.Books:
+        """A worker never asks for these."""
+        return core.Books(self._settings())
+
+    def _settings(self) -> core.Settings:
         config, groups, device = self.config, self.layout.groups, self.capacity.geometry
         blocks = -(-config.max_chunk_tokens // config.tokens_per_block)
         chunk_bytes = sum(one.page_bytes * (2 if one.recurrent else blocks) for one in groups)
@@ -64,9 +88,9 @@ class Room:
             _native_geometry(device),
             _native_geometry(self._host),
             min(chunk_bytes, device.size // 8),
-            has_stores,
+            self._has_stores,
             config.eviction,
-            getattr(config.device, "name", config.device) != "meta",
+            self.has_bytes,
         )
 
     def geometry(self, tier: int) -> Geometry:
@@ -77,7 +101,14 @@ class Room:
             self.capacity = Capacity(self.config, self.layout, geometry)
         else:
             self._host = geometry
-        self.books.set_limit(tier, geometry.slabs)
+
+    def set_revision(self, revision: str) -> None:
+        self.config = _revised(self.config, revision)
+        self.layout = Layout(self.config)
+
+    def shard_identity(self) -> bytes:
+        """What tells this rank's pages from another's, under any revision."""
+        return Layout(_revised(self.config, "")).identity
 
     def by_group(self, pages: Iterable[int]) -> dict[str, int]:
         return {group.name: n for group, n in zip(self.layout.groups, pages, strict=True)}

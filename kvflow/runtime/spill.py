@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kvflow._native.core import Outcome
 from kvflow.placement import (
@@ -79,17 +79,27 @@ class Spill:
         """Have this many slabs on their way. Returns whether any is free already."""
         if not self._parked and not self._stranded:
             return False
-        goal, freed, started = slabs - self.slabs_coming, False, []
+        goal, started = slabs - self.slabs_coming, []
         for request in self._candidates():
             if goal <= 0:
                 break
             charged = request.slabs_charged()
             if self._start(request):
                 goal -= charged
-                freed |= request.place is READY
                 started.append(request)
+        return self._flush(started)
+
+    def remove(self, chosen: Callable[[Request], bool]) -> bool:
+        """Spill the chosen, whatever room there is. Returns as `make_room` does."""
+        resting = [one for one in (*self._stranded, *self._parked) if one not in self._failed]
+        return self._flush([one for one in resting if chosen(one) and self._start(one)])
+
+    def _flush(self, started: list[Request]) -> bool:
         self._copies.flush()
-        return sum(self._finish(one) for one in started if one.place is TO_HOST) > 0 or freed
+        for request in started:
+            if request.place is TO_HOST:
+                self._finish(request)
+        return any(request.place in (READY, ON_HOST) for request in started)
 
     def _candidates(self) -> Iterator[Request]:
         """The longest suspended first; the stranded only if the host may answer otherwise."""
@@ -143,13 +153,12 @@ class Spill:
             if request.place is TO_HOST:
                 return
 
-    def _finish(self, request: Request) -> bool:
+    def _finish(self, request: Request) -> None:
         outcome = self._books.finish_spill(request.sequence)
         if outcome is DONE:
             self.settle(request, ON_HOST)
         elif outcome is Outcome.NO_ROOM:
             self._fail(request)
-        return outcome is DONE
 
     async def _to_store(self, request: Request, parcel: Parcel) -> None:
         saved = await self._offload.save_parcel(request.sequence, parcel)

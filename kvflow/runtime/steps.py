@@ -18,7 +18,7 @@ from kvflow.runtime.gate import Gate
 from kvflow.runtime.handlers import Handlers
 from kvflow.runtime.progress import Clock
 from kvflow.runtime.request import Request
-from kvflow.runtime.room import DEVICE, DONE, Room
+from kvflow.runtime.room import DONE, Room
 from kvflow.runtime.shard import Shard
 
 Requests = Sequence[Request]
@@ -54,8 +54,7 @@ class Steps:
 
     def byte_ranges(self, request: Request) -> NDArray[np.uint64]:
         sequence = request.sequence
-        _, offsets, sizes = self._books.own_pages(sequence, b"", sequence.committed)
-        return np.stack([offsets + np.uint64(self._shard.address(DEVICE)), sizes], axis=1)
+        return self._shard.byte_ranges(self._books.own_slots(sequence, b"", sequence.committed)[1])
 
     def try_reserve(self, requests: Requests, rows: core.Rows, counts: Any) -> Outcome:
         self._gate.check_thread()

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from types import FrameType
+from typing import Any
 
 import anyio
 
@@ -73,12 +74,13 @@ class CheckedManager(KVCacheManager):
         config: Config,
         stores: Iterable[Store] = (),
         wrap_store: Callable[[Store], Store] | None = None,
+        **options: Any,
     ) -> None:
         self.stores = {store.name: store for store in stores}
         self._wrap_store = wrap_store
         self._submissions = Submissions(_callers)
         self._register = _Register()
-        super().__init__(config)
+        super().__init__(config, **options)
 
     def _make_placements(self) -> Placements[Request]:
         return self._register
@@ -127,13 +129,14 @@ async def checked_manager(
     *,
     stores: Iterable[Store] = (),
     wrap_store: Callable[[Store], Store] | None = None,
+    **options: Any,
 ) -> AsyncIterator[CheckedManager]:
     """An open manager. Leaving the block lets go of whatever the test holds back, then checks it.
 
     `stores` stand for the disk or remote tier, configured or not. `wrap_store` is given each store
-    that `config` names, and returns the one to use.
+    that `config` names, and returns the one to use. Other `options` are the manager's.
     """
-    async with CheckedManager(config, stores, wrap_store) as manager:
+    async with CheckedManager(config, stores, wrap_store, **options) as manager:
         try:
             yield manager
         finally:

@@ -14,7 +14,7 @@ from rigs import FULL, idle, prompt, reuse, rig, state_of_one_page, stays_pendin
 from view_bytes import read_bytes, write_bytes
 
 import kvflow
-from kvflow.runtime.shard import Shard
+from kvflow.runtime.shard import LocalShard
 from kvflow.testing import ControlledStore
 
 CACHED = prompt(1, 128)
@@ -391,7 +391,7 @@ async def test_a_slow_server_gets_the_patience_that_io_timeout_asks_for():
 
 
 async def test_a_slow_start_does_not_rank_pages_in_the_future(disk, monkeypatch):
-    allocate = Shard.allocate
+    allocate = LocalShard.allocate
 
     async def slowly(*arguments):
         await asyncio.sleep(0.5)
@@ -399,7 +399,7 @@ async def test_a_slow_start_does_not_rank_pages_in_the_future(disk, monkeypatch)
 
     tokens = prompt(1, 40 * 16 + 1)
     with monkeypatch.context() as patch:
-        patch.setattr(Shard, "allocate", slowly)
+        patch.setattr(LocalShard, "allocate", slowly)
         async with rig(**disk) as (_, engine):
             await engine.serve(tokens)
     async with rig(**disk | {"disk_size": 24 * 4096}) as (manager, _):

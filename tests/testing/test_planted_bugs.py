@@ -49,9 +49,9 @@ def skipped_release(plant):
 
 
 def page_freed_under_a_copy(plant):
-    @plant(core.Books, "take_copies")
-    def _(take_copies, books, *addresses):
-        batches = take_copies(books, *addresses)
+    @plant(core.Books, "take_orders")
+    def _(take_orders, books):
+        batches = take_orders(books)
         for ticket, route, *_ in batches:
             if route == Route.DEVICE_TO_HOST:
                 books.finish(ticket, True)
