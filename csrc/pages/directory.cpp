@@ -124,30 +124,23 @@ Stage PageDirectory::device_stage(const Page& page) const {
   return page.busy[kDevice] || write_queue.holds_back(page) ? Stage::kWaiting : Stage::kClean;
 }
 
-void PageDirectory::change_stage(PageId id, Tier tier, Stage stage) {
-  Stage before = std::exchange(records_[id].stage[tier], stage);
-  auto leaving = [&]() -> Leaving& {
-    return leaving_[pools[kDevice].partition_of(records_[id].group)];
-  };
+void PageDirectory::requeue_leaving(PageId id, Stage before, Stage after) {
+  Leaving& leaving = leaving_[pools[kDevice].partition_of(records_[id].group)];
   auto queue = [&](Stage at) -> Queue<PageId>& {
-    return at == Stage::kDirty     ? leaving().dirty
-           : at == Stage::kWaiting ? leaving().waiting
-                                   : leaving().clean;
+    return at == Stage::kDirty     ? leaving.dirty
+           : at == Stage::kWaiting ? leaving.waiting
+                                   : leaving.clean;
   };
   auto total = [&](Stage at) -> int64_t& {
-    return at == Stage::kClean ? leaving().clean_bytes : leaving().unready_bytes;
+    return at == Stage::kClean ? leaving.clean_bytes : leaving.unready_bytes;
   };
-  if (before == Stage::kRanked) {
-    policy->erase(id, tier);
-  } else if (before != Stage::kNone) {
-    queue(before).erase(id, links(tier));
+  if (before > Stage::kRanked) {
+    queue(before).erase(id, links(kDevice));
     total(before) -= bytes(id);
   }
-  if (stage == Stage::kRanked) {
-    policy->insert(id, tier);
-  } else if (stage != Stage::kNone) {
-    queue(stage).push(id, links(tier));
-    total(stage) += bytes(id);
+  if (after > Stage::kRanked) {
+    queue(after).push(id, links(kDevice));
+    total(after) += bytes(id);
   }
 }
 

@@ -113,9 +113,13 @@ class PageDirectory {
            !events.active();
   }
   void move(PageId id, Tier tier, Stage stage) {
-    if (records_[id].stage[tier] != stage) change_stage(id, tier, stage);
+    if (records_[id].stage[tier] == stage) return;
+    const Stage before = std::exchange(records_[id].stage[tier], stage);
+    if (before == Stage::kRanked) policy->erase(id, tier);
+    if (std::max(before, stage) > Stage::kRanked) requeue_leaving(id, before, stage);
+    if (stage == Stage::kRanked) policy->insert(id, tier);
   }
-  void change_stage(PageId id, Tier tier, Stage stage);
+  [[gnu::noinline]] void requeue_leaving(PageId id, Stage before, Stage after);
   void count_use(const Page& page, int change);
   void count_eviction(const Page& page, Tier tier);
   void detach(PageId id, Removal why);

@@ -29,12 +29,6 @@ Pool::Pool(const Geometry& geometry, int first, bool tracks)
   }
 }
 
-int Pool::pop(int list) {
-  int slab = free_[list].back();
-  free_[list].pop_back();
-  return slab;
-}
-
 int Pool::pop_written() {
   for (int list = free_.size(); list--;) {
     if (list != zero_list_ && !free_[list].empty()) return pop(list);
@@ -42,15 +36,12 @@ int Pool::pop_written() {
   return -1;
 }
 
-std::pair<int, Contents> Pool::take_slab(int group) {
-  if (!free_[own_list(group)].empty()) return {pop(own_list(group)), Contents::kOwn};
-  if (!free_[zero_list_].empty()) return {pop(zero_list_), Contents::kZero};
-  if (fresh_ >= bound_) return {tracks_ ? pop_written() : -1, Contents::kForeign};
+int Pool::take_fresh() {
   if (uniform_)
     owners_.cover(fresh_);
   else
     slabs_.resize(fresh_ + 2);
-  return {fresh_++, Contents::kZero};
+  return fresh_++;
 }
 
 void Pool::open_slab(int index, int group, Contents contents) {
@@ -68,13 +59,7 @@ Taken Pool::take_in(int index, int place) {
   return {index * per_slab_[slab.group] + place, slab.contents[place] == Contents::kForeign};
 }
 
-Taken Pool::take(int group, bool may_claim) {
-  if (uniform_) {
-    auto [slab, contents] = take_slab(group);
-    if (slab < 0) return {};
-    ++used_[group];
-    return {slab - base_[group], contents == Contents::kForeign};
-  }
+Taken Pool::take_in_slabs(int group, bool may_claim) {
   int index = with_room_[group][1].front - 1;
   if (index < 0 && may_claim) index = with_room_[group][0].front - 1;
   if (index < 0 && may_claim) {
@@ -114,14 +99,17 @@ void Pool::free_slab(int slab, int list) {
 }
 
 void Pool::give_back(int group, Slot slot, Contents contents) {
-  set_owner(group, slot, kNoPage);
   --used_[group];
   if (!tracks_) contents = Contents::kOwn;
-  if (uniform_) {
-    int list = contents == Contents::kOwn ? own_list(group)
-                                          : zero_list_ + (contents == Contents::kForeign);
-    return free_slab(slot + base_[group], list);
-  }
+  if (!uniform_) return give_back_to_slab(group, slot, contents);
+  int list =
+      contents == Contents::kOwn ? own_list(group) : zero_list_ + (contents == Contents::kForeign);
+  owners_[slot + base_[group]] = kNoPage;
+  free_slab(slot + base_[group], list);
+}
+
+void Pool::give_back_to_slab(int group, Slot slot, Contents contents) {
+  set_owner(group, slot, kNoPage);
   int index = slab_of(group, slot), place = slot % per_slab_[group];
   Slab& slab = slabs_[index + 1];
   slab.lowest_free = std::min(slab.lowest_free, place);

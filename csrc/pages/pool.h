@@ -26,7 +26,13 @@ class Pool {
 
   // A free slot, if any; the caller gives it its owner at once. A slab is claimed while it has a
   // pinned slot. Claimed ones fill first, and foreign ones last.
-  Taken take(int group, bool may_claim);
+  Taken take(int group, bool may_claim) {
+    if (!uniform_) return take_in_slabs(group, may_claim);
+    auto [slab, contents] = take_slab(group);
+    if (slab < 0) return {};
+    ++used_[group];
+    return {slab - base_[group], contents == Contents::kForeign};
+  }
   // The same, for a slot in an empty slab that is not zero.
   Slot take_written(int group);
   // The same, for a foreign slot that follows `slot` in its slab.
@@ -94,9 +100,22 @@ class Pool {
   };
 
   int own_list(int group) const { return tracks_ || partitioned_ ? group : 0; }
-  int pop(int list);
+  int pop(int list) {
+    int slab = free_[list].back();
+    free_[list].pop_back();
+    return slab;
+  }
   int pop_written();
-  std::pair<int, Contents> take_slab(int group);
+  std::pair<int, Contents> take_slab(int group) {
+    if (!free_[own_list(group)].empty()) return {pop(own_list(group)), Contents::kOwn};
+    if (!free_[zero_list_].empty()) return {pop(zero_list_), Contents::kZero};
+    if (fresh_ < bound_) return {take_fresh(), Contents::kZero};
+    return {tracks_ ? pop_written() : -1, Contents::kForeign};
+  }
+  [[gnu::noinline]] int take_fresh();
+  // These two are kept out of line, so that a uniform pool pays nothing for them.
+  [[gnu::noinline]] Taken take_in_slabs(int group, bool may_claim);
+  [[gnu::noinline]] void give_back_to_slab(int group, Slot slot, Contents contents);
   void open_slab(int slab, int group, Contents contents);
   Taken take_in(int slab, int place);
   void free_slab(int slab, int list);
