@@ -114,15 +114,15 @@ def hit_that_one_group_lacks(plant):
 
 
 def window_off_by_one(plant):
-    @plant(core, "Group")
-    def _(group, page_bytes, window, *others):
-        return group(page_bytes, window - (window > 1), *others)
+    @plant(core, "SlidingWindow")
+    def _(sliding_window, window, sinks):
+        return sliding_window(window - (window > 1), sinks)
 
 
 def salt_left_out_of_the_key(plant):
     @plant(origins, "scope_of")
-    def _(scope_of, identity, salt, adapter):
-        return scope_of(identity, None, adapter)
+    def _(scope_of, identity, salt, *others):
+        return scope_of(identity, None, *others)
 
 
 def failed_copy_taken_for_good(plant):
