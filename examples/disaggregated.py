@@ -84,7 +84,7 @@ def run_worker(worker: Worker, model_name: str, remote_url: str | None, peer: Co
         config = kvflow.Config(model, device="cpu", device_size="16MiB", remote_url=remote_url)
         async with kvflow.KVCacheManager(config) as manager:
             await worker(manager, peer)
-            await manager.clear()  # Leaves nothing of this model on the server.
+            await manager.clear()  # Leaves no page of this model on the server.
 
     try:
         asyncio.run(serve())

@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 
 constexpr uint64_t kAnyRank = UINT64_MAX;
 constexpr size_t kRowsPerLock = 128;
+constexpr size_t kManyTouches = 1 << 13, kMostTouches = 1 << 20;
 constexpr int kAttempts = 3;
 constexpr auto kLongestWaitForWriter = 10s;
 constexpr auto kTimeForRelocating = 2s;
@@ -111,9 +112,21 @@ void Store::contains(std::span<const Key> keys, bool* found) {
   for_each_row(keys.size(), [&](size_t row) { found[row] = find_readable(keys[row]); });
 }
 
-void Store::touch(std::span<const Key> keys, const uint64_t* ranks) {
-  for_each_row(keys.size(), [&](size_t row) {
-    if (Page* page = catalog_.find(keys[row])) catalog_.raise(*page, ranks[row]);
+bool Store::touch(std::span<const Key> keys, const uint64_t* ranks) {
+  Lock lock(touch_mutex_);
+  for (size_t row = 0; row < keys.size() && touches_.size() < kMostTouches; ++row) {
+    touches_.emplace_back(keys[row], ranks[row]);
+  }
+  return touches_.size() > kManyTouches;
+}
+
+void Store::apply_touches() {
+  Lock applying(apply_mutex_);
+  Lock lock(touch_mutex_);
+  const auto touches = std::exchange(touches_, {});
+  lock.unlock();
+  for_each_row(touches.size(), [&](size_t i) {
+    if (Page* page = catalog_.find(touches[i].first)) catalog_.raise(*page, touches[i].second);
   });
 }
 
@@ -141,7 +154,15 @@ std::vector<size_t> Store::read_rows(const Batch& batch, std::span<const size_t>
     size_t row;
     uint64_t serial;
     uint32_t crc;
+    uint8_t* memory;
   };
+  Buffers::Buffer buffer;
+  if (batch.permit) {
+    uint64_t blocks = 0;
+    for (size_t row : rows) blocks += blocks_for(batch.sizes[row]);
+    buffer = buffers_.take(blocks * kBlock);
+  }
+  uint8_t* next = buffer.memory.get();
   std::vector<Reading> readings;
   std::vector<Segment> segments;
   for_each_row(rows.size(), [&](size_t i) {
@@ -152,15 +173,22 @@ std::vector<size_t> Store::read_rows(const Batch& batch, std::span<const size_t>
       count_error(EBADMSG);
       return catalog_.remove(*page);
     }
-    readings.push_back({row, page->serial, page->crc});
-    add_segments(segments, page->fragments, batch.memory(row), row);
+    uint8_t* memory = batch.memory(row);
+    if (next) memory = std::exchange(next, next + blocks_for(page->size) * kBlock);
+    readings.push_back({row, page->serial, page->crc, memory});
+    add_segments(segments, page->fragments, memory, row);
   });
   const auto errors = transfer(files_, Direction::kRead, segments, batch.keys.size());
 
   std::vector<size_t> moved;
-  for (const auto [row, serial, crc] : readings) {
+  for (const auto [row, serial, crc, memory] : readings) {
     const Key& key = batch.keys[row];
-    verified[row] = !errors[row] && page_checksum(key, batch.memory(row), batch.sizes[row]) == crc;
+    if (batch.permit && !errors[row]) {
+      verified[row] = batch.permit->fill(key, batch.memory(row), memory, batch.sizes[row]) == crc;
+      if (!verified[row]) batch.permit->wipe(batch.memory(row), batch.sizes[row]);
+    } else {
+      verified[row] = !errors[row] && batch.checksum(row) == crc;
+    }
     if (verified[row]) continue;
     Lock lock(mutex_);
     if (Page* page = find_placement(key, serial)) {
@@ -170,12 +198,14 @@ std::vector<size_t> Store::read_rows(const Batch& batch, std::span<const size_t>
       moved.push_back(row);
     }
   }
+  if (buffer.memory) buffers_.give_back(std::move(buffer));
   return moved;
 }
 
 void Store::write(const Batch& batch, const uint64_t* ranks, bool pinned, uint32_t epoch,
                   bool* stored) {
   std::fill_n(stored, batch.keys.size(), false);
+  apply_touches();
   std::vector<size_t> rows = all_rows(batch);
   for (int attempt = 0; attempt < kAttempts && !rows.empty(); ++attempt) {
     rows = write_rows(batch, rows, ranks, pinned, epoch, stored);
@@ -226,14 +256,18 @@ std::vector<size_t> Store::write_rows(const Batch& batch, std::span<const size_t
   // Old records go before their blocks are overwritten, and new ones come after, so that the index
   // describes only complete pages whenever the process dies.
   flush();
-  for (auto& [row, page, crc] : writings) {
-    crc = page_checksum(batch.keys[row], batch.memory(row), batch.sizes[row]);
+  try {
+    for (auto& [row, page, crc] : writings) crc = batch.checksum(row);
+  } catch (const Revoked&) {
+    segments.clear();
   }
   const auto errors = transfer(files_, Direction::kWrite, segments, batch.keys.size());
+  // The kernel's reading cannot be stopped, so the pages may have changed under it.
+  const bool revoked = batch.permit && batch.permit->revoked();
   for_each_row(writings.size(), [&](size_t i) {
     const auto [row, page, crc] = writings[i];
-    if (errors[row]) count_error(errors[row]);
-    stored[row] = !errors[row] && !is_void(*page) && !closed_;
+    if (errors[row] && !revoked) count_error(errors[row]);
+    stored[row] = !errors[row] && !revoked && !is_void(*page) && !closed_;
     stored[row] ? catalog_.complete(*page, crc) : catalog_.remove(*page);
   });
   write_ended_.notify_all();
@@ -297,6 +331,7 @@ void Store::finish_clear() {
 
 void Store::resize(uint64_t quota) {
   Lock resize_lock(resize_mutex_);
+  apply_touches();
   Lock lock(mutex_);
   const Limits before = catalog_.limits(), after(quota);
   if (closed_) throw Error("it is closed");
@@ -370,6 +405,7 @@ void Store::relocate(const Key& key) {
 }
 
 void Store::close() {
+  apply_touches();
   flush();
   {
     Lock index_lock(index_mutex_);

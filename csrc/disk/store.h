@@ -11,19 +11,12 @@
 #include <string>
 #include <vector>
 
+#include "disk/buffers.h"
 #include "disk/catalog.h"
 #include "disk/files.h"
+#include "disk/permit.h"
 
 namespace kvflow::disk {
-
-// Each address is on a block boundary, with room up to the next one past its size.
-struct Batch {
-  std::span<const Key> keys;
-  const uint64_t* addresses;
-  const uint64_t* sizes;
-
-  uint8_t* memory(size_t row) const { return reinterpret_cast<uint8_t*>(addresses[row]); }
-};
 
 struct Usage {
   uint64_t capacity_bytes;
@@ -40,9 +33,13 @@ class Store {
   Store(const std::string& folder, uint64_t quota, uint64_t owner, bool direct);
 
   void contains(std::span<const Key> keys, bool* found);
-  void touch(std::span<const Key> keys, const uint64_t* ranks);
+  // Only notes the ranks, for whatever evicts next. True when `apply_touches` should be called.
+  bool touch(std::span<const Key> keys, const uint64_t* ranks);
+  void apply_touches();
   void discard(std::span<const Key> keys);
 
+  // Each address is on a block boundary, with room up to the next one past its size, except in a
+  // read with a permit. Once the permit is revoked, a write stores nothing more and a read throws.
   void read(const Batch& batch, bool* verified);
   // `epoch` is that of the moment the write was asked for: a clear since then voids it.
   void write(const Batch& batch, const uint64_t* ranks, bool pinned, uint32_t epoch, bool* stored);
@@ -84,8 +81,13 @@ class Store {
   void relocate(const Key& key);
 
   Files files_;
+  Buffers buffers_;
 
-  std::mutex resize_mutex_;  // these three are taken in this order
+  std::mutex touch_mutex_;
+  std::vector<std::pair<Key, uint64_t>> touches_;
+
+  std::mutex resize_mutex_;  // these four are taken in this order
+  std::mutex apply_mutex_;
   std::mutex index_mutex_;
   std::mutex mutex_;
   std::condition_variable write_ended_;

@@ -18,6 +18,15 @@ uint32_t checksum(const nb::bytes& key, uintptr_t address, size_t size, bool por
   return crc(reinterpret_cast<const void*>(address), size, of_key);
 }
 
+void find_intact(const Column<const uint8_t>& records, const Mask& intact) {
+  if (records.size() != intact.size() * sizeof(Record)) throw nb::value_error("wrong length");
+  for (size_t row = 0; row < intact.size(); ++row) {
+    Record record;
+    std::memcpy(&record, records.data() + row * sizeof record, sizeof record);
+    intact(row) = record.intact();
+  }
+}
+
 void bind_store(nb::module_ module) {
   nb::class_<Store>(module, "Store")
       .def(
@@ -34,27 +43,33 @@ void bind_store(nb::module_ module) {
             self.contains(rows_of(keys, found), found.data());
           },
           "keys"_a, "found"_a.noconvert())
-      .def("touch", [](Store& self, const Keys& keys,
-                       const Numbers& ranks) { self.touch(rows_of(keys, ranks), ranks.data()); })
+      .def("touch",
+           [](Store& self, const Keys& keys, const Numbers& ranks) {
+             return self.touch(rows_of(keys, ranks), ranks.data());
+           })
       .def("discard", [](Store& self, const Keys& keys) { self.discard(rows_of(keys)); })
       .def(
           "read",
           [](Store& self, const Keys& keys, const Numbers& addresses, const Numbers& sizes,
-             const Mask& verified) {
-            self.read({rows_of(keys, addresses, sizes, verified), addresses.data(), sizes.data()},
-                      verified.data());
+             Permit* permit, const Mask& verified) {
+            self.read(
+                {rows_of(keys, addresses, sizes, verified), addresses.data(), sizes.data(), permit},
+                verified.data());
           },
-          "keys"_a, "addresses"_a, "sizes"_a, "verified"_a.noconvert(), WithoutGil())
+          "keys"_a, "addresses"_a, "sizes"_a, "permit"_a.none(), "verified"_a.noconvert(),
+          WithoutGil())
       .def(
           "write",
           [](Store& self, const Keys& keys, const Numbers& addresses, const Numbers& sizes,
-             const Numbers& ranks, bool pinned, uint32_t epoch, const Mask& stored) {
+             Permit* permit, const Numbers& ranks, bool pinned, uint32_t epoch,
+             const Mask& stored) {
             const auto rows = rows_of(keys, addresses, sizes, ranks, stored);
-            self.write({rows, addresses.data(), sizes.data()}, ranks.data(), pinned, epoch,
+            self.write({rows, addresses.data(), sizes.data(), permit}, ranks.data(), pinned, epoch,
                        stored.data());
           },
-          "keys"_a, "addresses"_a, "sizes"_a, "ranks"_a, "pinned"_a, "epoch"_a,
+          "keys"_a, "addresses"_a, "sizes"_a, "permit"_a.none(), "ranks"_a, "pinned"_a, "epoch"_a,
           "stored"_a.noconvert(), WithoutGil())
+      .def("apply_touches", &Store::apply_touches, WithoutGil())
       .def("set_owner", &Store::set_owner)
       .def("begin_clear", &Store::begin_clear)
       .def("finish_clear", &Store::finish_clear, WithoutGil())
@@ -78,7 +93,12 @@ void bind_disk(nb::module_ module) {
   module.attr("FILE_NAMES") = nb::make_tuple(kIndexFile, kPagesFile);
   module.attr("SMALLEST_QUOTA") = Limits::kSmallestQuota;
   module.def("checksum", &checksum, "key"_a, "address"_a, "size"_a, "portable"_a = false);
+  module.def("find_intact", &find_intact, "records"_a, "intact"_a.noconvert(), WithoutGil());
   nb::exception<Error>(module, "Error");
+  nb::exception<Revoked>(module, "Revoked");
+  nb::class_<Permit>(module, "Permit")
+      .def(nb::init<>())
+      .def("revoke", &Permit::revoke, WithoutGil());
   nb::class_<Usage>(module, "Usage")
       .def_ro("capacity_bytes", &Usage::capacity_bytes)
       .def_ro("used_bytes", &Usage::used_bytes)

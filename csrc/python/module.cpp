@@ -4,6 +4,7 @@ namespace kvflow {
 void bind_core(nanobind::module_ module);
 void bind_copy(nanobind::module_ module);
 void bind_disk(nanobind::module_ module);
+void bind_valkey(nanobind::module_ module);
 }  // namespace kvflow
 
 NB_MODULE(_native, module) {
@@ -11,4 +12,5 @@ NB_MODULE(_native, module) {
   kvflow::bind_core(module.def_submodule("core", "The books: pages, prefixes and tables."));
   kvflow::bind_copy(module.def_submodule("copy", "Batched copies and their completions."));
   kvflow::bind_disk(module.def_submodule("disk", "The disk store."));
+  kvflow::bind_valkey(module.def_submodule("valkey", "Pages to and from a Valkey server."));
 }

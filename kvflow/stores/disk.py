@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +17,10 @@ from kvflow._native import disk as native
 from kvflow.errors import ConfigError, StoreError
 from kvflow.log import log
 from kvflow.stores import disk_generations
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
+from kvflow.stores.store import ALIGNMENT, Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
 from kvflow.stores.threads import Opening, Workers, in_own_thread
 
-_LARGEST_SIZE = 1 << 60
+LARGEST_SIZE = 1 << 60
 # Threads start only as needed. There are enough readers for some to hang.
 _READERS = 32
 _WRITERS = 8
@@ -36,7 +37,10 @@ class DiskStore:
         self._size = _checked_size(size)
         seconds = min(size / 47, 2 << 30) / _SLOWEST_INDEX_RATE
         self.traits = attrs.evolve(
-            built_in_traits("disk"), seconds_to_open=seconds, seconds_to_clear=2 + seconds
+            built_in_traits("disk"),
+            in_place=ALIGNMENT,
+            seconds_to_open=seconds,
+            seconds_to_clear=2 + seconds,
         )
         self._try_direct = direct
         self._hidden_bytes = 0
@@ -86,7 +90,19 @@ class DiskStore:
         except OSError:
             store.close()
             raise
+        self._check_room(self._size)
         return store
+
+    def _check_room(self, size: int) -> None:
+        with contextlib.suppress(OSError):
+            held = sum((self._folder / name).stat().st_size for name in native.FILE_NAMES)
+            if size > (room := held + shutil.disk_usage(self._folder).free):
+                log.warning(
+                    "disk_size exceeds the room on the disk; once that is full, no page is stored",
+                    path=str(self._folder),
+                    disk_size=size,
+                    room=room,
+                )
 
     async def contains(self, keys: Keys) -> Mask:
         found = np.zeros(len(keys), np.bool_)
@@ -94,10 +110,15 @@ class DiskStore:
             self._native.contains(keys, found)
         return found
 
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Mask:
+        return await self.contains(keys)
+
     async def read(self, pages: Pages) -> Mask:
         verified = np.zeros(len(pages), np.bool_)
         if (store := self._native) is not None:
-            await self._readers.run(store.read, pages.keys, pages.addresses, pages.sizes, verified)
+            await self._readers.run(
+                store.read, pages.keys, pages.addresses, pages.sizes, pages.permit, verified
+            )
             self._log_new_error(store, verified)
         return verified
 
@@ -105,14 +126,15 @@ class DiskStore:
         """A page that ranks below all that it would have to evict is not written."""
         stored = np.zeros(len(pages), np.bool_)
         if (store := self._native) is not None:
-            batch = pages.keys, pages.addresses, pages.sizes, ranks
+            batch = pages.keys, pages.addresses, pages.sizes, pages.permit, ranks
             await self._writers.run(store.write, *batch, pinned, store.epoch, stored)
             self._log_new_error(store, stored)
         return stored
 
     def touch(self, keys: Keys, ranks: Numbers) -> None:
-        if self._native is not None:
-            self._native.touch(keys, ranks)
+        store = self._native
+        if store is not None and store.touch(keys, ranks) and not self._writers.unfinished:
+            self._writers.run(store.apply_touches)
 
     async def discard(self, keys: Keys) -> None:
         if self._native is not None:
@@ -148,6 +170,7 @@ class DiskStore:
         with self._explaining("resized"):
             store = self._opened()
             await in_own_thread(lambda: store.resize(quota))
+            await in_own_thread(lambda: self._check_room(size))
 
     def usage(self) -> StoreUsage:
         if self._native is None:
@@ -200,6 +223,6 @@ def _owner(namespace: bytes) -> int:
 
 
 def _checked_size(size: int) -> int:
-    if not native.SMALLEST_QUOTA <= size <= _LARGEST_SIZE:
+    if not native.SMALLEST_QUOTA <= size <= LARGEST_SIZE:
         raise ConfigError(f"disk_size is {size} bytes; give from {native.SMALLEST_QUOTA} to 2**60")
     return size

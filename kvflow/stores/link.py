@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import attrs
 import numpy as np
 
+from kvflow._native.disk import Permit
 from kvflow.log import log
 from kvflow.stores.backoff import Backoff
 from kvflow.stores.deadlines import Deadlines, within
@@ -22,6 +24,8 @@ T = TypeVar("T")
 SLOWEST_RATE = 50e6
 
 _KEYS_PER_LOOKUP = 4096
+_IN_PLACE_PATIENCE = 0.1  # Seconds of silence, after which pages are taken back and staged.
+_FIRST_STAGING_SECONDS, _LONGEST_STAGING_SECONDS = 2.0, 300.0
 
 
 def _now() -> float:
@@ -52,7 +56,19 @@ class Channel:
     seconds: float = 0.0
     running_bytes: int = 0
     abandoned_bytes: int = 0
+    late_in_place: int = 0
+    """Operations whose pages were taken back, and that have yet to end."""
+    staging_until: float = -math.inf
+    _staging_seconds: float = 0.0
     _since: float = 0.0
+
+    def stage_for_a_while(self) -> None:
+        """For longer each time, if the store is late again as soon as it is tried."""
+        if (now := _now()) >= self.staging_until:
+            again = now < self.staging_until + self._staging_seconds
+            seconds = 2 * self._staging_seconds if again else _FIRST_STAGING_SECONDS
+            self._staging_seconds = min(seconds, _LONGEST_STAGING_SECONDS)
+            self.staging_until = now + self._staging_seconds
 
     def add_running(self, change: int) -> None:
         now = _now()
@@ -64,18 +80,21 @@ class Channel:
 
 @attrs.define(eq=False)
 class Operation:
-    """A store's read or write, which holds its staging until it really ends."""
+    """A store's read or write. It holds its staging, if it has any, until it really ends."""
 
     pages: Pages
     size: int
     channel: Channel
     grace: float
-    outcome: asyncio.Future[Mask | None]
+    lease: Lease | None
+    outcome: asyncio.Future[Mask | None] = attrs.Factory(
+        lambda: asyncio.get_running_loop().create_future()
+    )
     """None if it was given up. Await `result`, which a cancel does not spoil for others."""
     abandoned: bool = False
 
     async def result(self) -> Mask:
-        outcome = await asyncio.shield(self.outcome)
+        outcome = await (self.outcome if self.outcome.done() else asyncio.shield(self.outcome))
         return np.zeros(len(self.pages), np.bool_) if outcome is None else outcome
 
     async def is_late(self, seconds: float) -> bool:
@@ -108,6 +127,7 @@ class Link:
         self.writes = Channel(Deadlines(timeout))
         self.tasks: set[asyncio.Task[None]] = set()
         self.skipped_writes = 0
+        self._operations: set[Operation] = set()
         self._timeout = timeout
         self._errors = 0
         self._usage = StoreUsage()
@@ -123,25 +143,31 @@ class Link:
         hung = 2 * channel.abandoned_bytes >= staging_size
         return not hung and not channel.backoff.paused(_now())
 
-    def not_stuck(self, keys: Keys) -> Mask:
-        """False for a key whose read is hanging, so that nobody else waits for it."""
+    def works_in_place(self, channel: Channel) -> bool:
+        is_prompt = not channel.late_in_place and _now() >= channel.staging_until
+        return is_prompt and self.traits.in_place > 0
+
+    def without_stuck(self, keys: Keys, wanted: Mask) -> Mask:
+        """Leaves out each key whose read is hanging, so that nobody else waits for it."""
         if not self._stuck_keys:
-            return np.ones(len(keys), np.bool_)
+            return wanted
         stuck = np.frombuffer(b"".join(self._stuck_keys), "V32")
-        return ~np.isin(np.frombuffer(keys.tobytes(), "V32"), stuck)
+        return wanted & ~np.isin(np.frombuffer(keys.tobytes(), "V32"), stuck)
 
-    async def contains(self, keys: Keys) -> Mask | None:
-        """None if the store does not answer."""
+    async def contains(self, keys: Keys, sizes: Numbers | None = None) -> Mask | None:
+        """None if the store does not answer. With `sizes`, the pages are refreshed."""
 
-        async def ask(keys: Keys) -> Mask:
-            return _checked_mask(await self.store.contains(keys), len(keys))
+        async def ask(rows: slice) -> Mask:
+            store, some = self.store, keys[rows]
+            held = store.contains(some) if sizes is None else store.refresh(some, sizes[rows])
+            return _checked_mask(await held, len(some))
 
         found = np.zeros(len(keys), np.bool_)
         for start in range(0, len(keys), _KEYS_PER_LOOKUP):
             if self._lookups.paused(_now()):
                 return None
             rows = slice(start, start + _KEYS_PER_LOOKUP)
-            if (held := await self._ask(functools.partial(ask, keys[rows]), self._lookups)) is None:
+            if (held := await self._ask(functools.partial(ask, rows), self._lookups)) is None:
                 return None
             found[rows] = held
         return found
@@ -194,8 +220,7 @@ class Link:
         channel: Channel,
         lease: Lease,
         pages: Pages,
-        call: Callable[[], Awaitable[Mask]],
-        *,
+        call: Callable[[Pages], Awaitable[Mask]],
         patience: float | None = None,
     ) -> Operation:
         """Run `call`, which reads or writes `pages` within `lease`.
@@ -203,39 +228,53 @@ class Link:
         With `patience`, it is given up after that long, and that is not held against the store.
         """
 
-        async def run() -> None:
-            try:
-                succeeded = _checked_mask(await call(), len(pages))
-            except Exception as error:
-                self._fail(channel.backoff, type(error).__name__)
-                succeeded = np.zeros(len(pages), np.bool_)
-            channel.bytes += int(pages.sizes[succeeded].sum())
-            # A prompt refusal keeps nobody waiting, and a pause would lose pages later.
-            if succeeded.any():
-                channel.backoff.succeed()
-            channel.deadlines.end(number)
-            channel.deadlines.progress(number)
-            self._end(operation, succeeded)
-            lease.release()
-
         def expire() -> None:
-            self._abandon(operation)
+            self.abandon(operation)
             if patience is None:
                 self._fail(channel.backoff, "no answer within the deadline")
 
-        def ended(task: asyncio.Task[None]) -> None:
-            # After a cancel a thread may still be using the staging, so that is never given back.
-            channel.deadlines.end(number)
-            self._abandon(operation)
-
         lease.hold()
-        channel.add_running(lease.size)
-        grace = channel.running_bytes / SLOWEST_RATE
-        outcome = asyncio.get_running_loop().create_future()
-        operation = Operation(pages, lease.size, channel, grace, outcome)
-        number = channel.deadlines.start((patience or self._timeout) + grace, expire)
-        self._spawn(run()).add_done_callback(ended)
+        grace = (channel.running_bytes + lease.size) / SLOWEST_RATE
+        operation = Operation(pages, lease.size, channel, grace, lease)
+        self._begin(operation, call, (patience or self._timeout) + grace, expire)
         return operation
+
+    def start_in_place(
+        self, channel: Channel, pages: Pages, call: Callable[[Pages], Awaitable[Mask]]
+    ) -> Operation:
+        """Run `call` on pages where they lie. If it is slow, it is abandoned: stage them then."""
+
+        def expire() -> None:
+            self.abandon(operation)
+            channel.stage_for_a_while()
+
+        permitted = Pages(pages.keys, pages.addresses, pages.sizes, Permit())
+        operation = Operation(permitted, int(pages.sizes.sum()), channel, 0.0, None)
+        self._begin(operation, call, min(_IN_PLACE_PATIENCE, self._timeout / 6), expire)
+        return operation
+
+    def abandon(self, operation: Operation) -> None:
+        """Wait for it no longer. Pages that it had in place are their owner's again."""
+        if operation.outcome.done():
+            return
+        pages, channel = operation.pages, operation.channel
+        operation.abandoned = True
+        channel.add_running(-operation.size)
+        if pages.permit is not None:
+            pages.permit.revoke()
+            channel.late_in_place += 1
+        else:
+            channel.abandoned_bytes += operation.size
+            if channel is self.reads and len(pages) == 1:
+                self._stuck_keys.add(pages.keys.tobytes())
+        operation.outcome.set_result(None)
+
+    def cancel(self) -> None:
+        """Give up whatever is running. A thread may go on using its staging, so that is kept."""
+        for operation in list(self._operations):
+            self.abandon(operation)
+        for task in self.tasks:
+            task.cancel()
 
     async def aclose(self, patience: float) -> None:
         try:
@@ -305,24 +344,56 @@ class Link:
         if waiting is not None:
             waiting.answer.set_result(None)
 
-    def _end(self, operation: Operation, succeeded: Mask) -> None:
-        if operation.abandoned:
-            operation.channel.abandoned_bytes -= operation.size
-            if operation.channel is self.reads and len(operation.pages) == 1:
-                self._stuck_keys.discard(operation.pages.keys.tobytes())
-        else:
-            operation.channel.add_running(-operation.size)
-            operation.outcome.set_result(succeeded)
+    def _begin(
+        self,
+        operation: Operation,
+        call: Callable[[Pages], Awaitable[Mask]],
+        seconds: float,
+        expire: Callable[[], None],
+    ) -> None:
+        pages, channel = operation.pages, operation.channel
 
-    def _abandon(self, operation: Operation) -> None:
-        if operation.outcome.done():
+        async def run() -> None:
+            try:
+                succeeded = _checked_mask(await call(pages), len(pages))
+            except Exception as error:
+                succeeded = np.zeros(len(pages), np.bool_)
+                if not (operation.abandoned and pages.permit):
+                    self._fail(channel.backoff, type(error).__name__)
+            channel.deadlines.end(number)
+            channel.deadlines.progress(number)
+            self._end(operation, succeeded)
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self.tasks.discard(task)
+            self._operations.discard(operation)
+            channel.deadlines.end(number)
+            self.abandon(operation)
+
+        channel.add_running(operation.size)
+        number = channel.deadlines.start(seconds, expire)
+        self._operations.add(operation)
+        self.tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(ended)
+
+    def _end(self, operation: Operation, succeeded: Mask) -> None:
+        pages, channel = operation.pages, operation.channel
+        if operation.abandoned and pages.permit is not None:
+            channel.late_in_place -= 1
             return
-        operation.abandoned = True
-        operation.outcome.set_result(None)
-        operation.channel.add_running(-operation.size)
-        operation.channel.abandoned_bytes += operation.size
-        if operation.channel is self.reads and len(operation.pages) == 1:
-            self._stuck_keys.add(operation.pages.keys.tobytes())
+        # A prompt refusal keeps nobody waiting, and a pause would lose pages once there is room.
+        if moved := int(np.dot(pages.sizes, succeeded)):
+            channel.bytes += moved
+            channel.backoff.succeed()
+        if operation.abandoned:
+            channel.abandoned_bytes -= operation.size
+            if channel is self.reads and len(pages) == 1:
+                self._stuck_keys.discard(pages.keys.tobytes())
+        else:
+            channel.add_running(-operation.size)
+            operation.outcome.set_result(succeeded)
+        if operation.lease is not None:
+            operation.lease.release()
 
     def _fail(self, backoff: Backoff, cause: str) -> None:
         self._errors += 1

@@ -18,6 +18,7 @@ _SCHEMES = {
     "valkeys": _VALKEY,
     "redis": _VALKEY,
     "rediss": _VALKEY,
+    "unix": _VALKEY,
 }
 
 

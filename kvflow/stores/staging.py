@@ -23,20 +23,29 @@ def padded(sizes: Numbers) -> Numbers:
     return (sizes + np.uint64(ALIGNMENT - 1)) & ~np.uint64(ALIGNMENT - 1)
 
 
+def _padded_size(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def staging_size(largest_page: int, *, pages: int) -> int:
     """Room for several pieces, and for `pages` of the largest page."""
-    largest = -(-max(largest_page, 1) // ALIGNMENT) * ALIGNMENT
+    largest = _padded_size(max(largest_page, 1))
     return max(_PIECES * min(_PIECE_BYTES, _PIECE_PAGES * largest), pages * largest)
 
 
-def pieces(sizes: Numbers) -> Iterator[slice]:
-    """Cut rows into runs that are staged together. A large page is a piece by itself."""
+def pieces(
+    sizes: Numbers, most_bytes: int = _PIECE_BYTES, most_pages: int = _PIECE_PAGES
+) -> Iterator[slice]:
+    """Cut rows into runs that move together. A large page is a piece by itself."""
+    if 0 < len(sizes) <= most_pages and len(sizes) * _padded_size(int(sizes.max())) <= most_bytes:
+        yield slice(None)
+        return
     ends = np.cumsum(padded(sizes))
     start = 0
     while start < len(sizes):
-        limit = (ends[start - 1] if start else np.uint64(0)) + np.uint64(_PIECE_BYTES)
+        limit = (ends[start - 1] if start else np.uint64(0)) + np.uint64(most_bytes)
         fitting = int(np.searchsorted(ends, limit, side="right"))
-        stop = min(max(fitting, start + 1), start + _PIECE_PAGES)
+        stop = min(max(fitting, start + 1), start + most_pages)
         yield slice(start, stop)
         start = stop
 

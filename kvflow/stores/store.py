@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Protocol, Self, cast
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
+
+from kvflow._native.disk import Permit
 
 Keys = NDArray[np.uint8]
 """Shape [n, 32], C order: one SHA-256 key per page."""
@@ -45,15 +48,27 @@ class Pages:
     keys: Keys
     addresses: Numbers
     sizes: Numbers
+    permit: Permit | None = None
+    """Set where they are not in staging. A store then touches them only under it."""
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, rows: Rows) -> Pages:
-        return Pages(self.keys[rows], self.addresses[rows], self.sizes[rows])
+        return Pages(self.keys[rows], self.addresses[rows], self.sizes[rows], self.permit)
 
     def spans(self, staged_addresses: Numbers) -> NDArray[np.uint64]:
         return np.stack([self.addresses, staged_addresses, self.sizes], axis=1)
+
+
+@attrs.frozen
+class Listed:
+    """Some of the pages that a store holds, of one namespace."""
+
+    namespace: str
+    """As much of its start as the store keeps, in hexadecimal."""
+    keys: Keys
+    sizes: Numbers
 
 
 @attrs.frozen
@@ -69,6 +84,8 @@ class Traits:
     instant: bool
     """`contains` answers without yielding."""
     resizable: bool
+    in_place: int = 0
+    """If it honours a `Pages.permit`: the alignment that the pages of such a write need."""
     seconds_to_open: float = 0.0
     """Beyond what any store gets."""
     seconds_to_clear: float = 0.0
@@ -117,6 +134,9 @@ class Store(Protocol):
 
     async def contains(self, keys: Keys) -> Mask: ...
 
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Mask:
+        """`contains`, for pages that are in use: it counts as a use, and finds only whole pages."""
+
     async def read(self, pages: Pages) -> Mask:
         """True where the bytes are verified against the key. A bad entry is forgotten."""
 
@@ -151,13 +171,15 @@ class Store(Protocol):
 
 
 class _Adapted:
-    """Any store, with what it lacks of `traits`, `switch`, `claim` and `agree` filled in."""
+    """Any store, with the calls that it lacks filled in."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
         self._claiming: set[bytes] = set()
         if isinstance(traits := getattr(store, "traits", None), Traits):
-            self.traits = attrs.evolve(traits, name=store.name)
+            # A wrapper that only passes its store's traits on knows nothing of permits.
+            is_own = inspect.getattr_static(store, "traits", None) is traits
+            self.traits = attrs.evolve(traits, name=store.name, in_place=traits.in_place * is_own)
         else:
             self.traits = attrs.evolve(
                 built_in_traits(store.name), resizable=hasattr(store, "resize")
@@ -165,6 +187,11 @@ class _Adapted:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Any:
+        if hasattr(type(self._store), "refresh"):
+            return await self._store.refresh(keys, sizes)
+        return await self._store.contains(keys)
 
     def switch(self, namespace: bytes) -> None:
         if hasattr(self._store, "switch"):

@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import mmap
+import re
 import threading
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from kvflow._native.disk import SEAL_BYTES
 from kvflow.errors import KVFlowError, StoreError
 from kvflow.stores import custom
 from kvflow.stores.custom import StoreBatch
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, Traits
+from kvflow.stores.store import Keys, Listed, Mask, Numbers, Pages, StoreUsage, Traits
 from kvflow.stores.threads import Opening, Workers, in_own_thread
 
 _SMALLEST_MEMORY = 32 << 20  # Untouched, it costs nothing, and its address then seldom changes.
@@ -68,6 +71,9 @@ class ThreadedStore:
     async def contains(self, keys: Keys) -> Mask:
         return await self._askers.run(self._contains, keys)
 
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Mask:
+        return await self.contains(keys)
+
     async def read(self, pages: Pages) -> Mask:
         return await self._readers.run(self._read, pages)
 
@@ -101,6 +107,17 @@ class ThreadedStore:
         if self._writes:
             await asyncio.wait(self._writes)
         await in_own_thread(lambda: self.store.clear(self._namespace))
+
+    async def survey(self, take: Callable[[Listed], None]) -> None:
+        """List every namespace's pages. `take` is called on another thread."""
+
+        def work() -> None:
+            for batch in custom.scanned(self.store, ""):
+                if re.fullmatch("[0-9a-f]{32}", batch.namespace):
+                    sizes = np.maximum(batch.sizes, SEAL_BYTES + 1) - np.uint64(SEAL_BYTES)
+                    take(Listed(batch.namespace, batch.keys, sizes))
+
+        await in_own_thread(work)
 
     def usage(self) -> StoreUsage:
         return StoreUsage(self.store.capacity_bytes, self.store.used_bytes, errors=self._errors)

@@ -42,6 +42,9 @@ class MemoryStore:
     async def contains(self, keys: Keys) -> Mask:
         return np.array([key in self._entries for key in listed(keys)], np.bool_)
 
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Mask:
+        return await self.contains(keys)
+
     async def read(self, pages: Pages) -> Mask:
         found = await self.contains(pages.keys)
         for key, address in zip(listed(pages.keys), pages.addresses.tolist(), strict=True):

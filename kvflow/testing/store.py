@@ -55,7 +55,7 @@ class ControlledStore:
         """While it is set, every call fails as it does when a server is gone. Nothing is lost."""
         self._memory = store if isinstance(store, MemoryStore) else None
         self._store = adapted(store)
-        self.traits = self._store.traits
+        self.traits = attrs.evolve(self._store.traits, in_place=0)
         # A disk's index is in memory, and the manager counts on its answering at once.
         self._kinds = ("read", "write") if self.traits.instant else ("read", "write", "lookup")
         self._held: set[str] = set()
@@ -124,6 +124,9 @@ class ControlledStore:
             return await self._store.contains(keys) & self._present(keys)
         good = await self._turn("lookup", keys)
         return await self._store.contains(keys) & self._present(keys) & good
+
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Mask:
+        return await self.contains(keys)
 
     async def read(self, pages: Pages) -> Mask:
         for address, size in zip(pages.addresses.tolist(), pages.sizes.tolist(), strict=True):

@@ -13,6 +13,7 @@ import kvflow
 from kvflow.cli.main import main
 from kvflow.devices.cpu import CpuDevice
 from kvflow.devices.device import Route
+from kvflow.stores.passage import Passage
 from kvflow.testing import FakeEngine, checked_manager
 
 SMALL = ["bench", "--volume", "4MiB", "--rounds", "1"]
@@ -105,6 +106,7 @@ def test_a_copy_that_drops_its_last_bytes_fails_the_run(tier, route, monkeypatch
         return copy(device, taken, spans, done)
 
     monkeypatch.setattr(CpuDevice, "copy", faulty)
+    monkeypatch.setattr(Passage, "in_place", lambda *_, **__: None)  # As on a GPU.
     assert main([*ON_CPU, "--tier", tier]) == 1
     captured = capsys.readouterr()
     assert f"wrong bytes: a page came back from the {tier} tier" in captured.err

@@ -6,8 +6,6 @@ import json
 import subprocess
 import sys
 
-import servers
-
 import kvflow
 from kvflow.testing import FakeEngine, checked_manager
 
@@ -73,6 +71,8 @@ def prompts(first, count, blocks):
 
 
 def test_two_processes_share_prefixes_and_outlive_a_node():
+    import servers  # Not above: the workers run this file without the tests' path.
+
     with servers.cluster() as nodes, worker(nodes[0].url) as one, worker(nodes[1].url) as other:
         for writer, reader, first in ((one, other, 100), (other, one, 200)):
             assert writer.serve(prompts(first, 6, 10)) == [0] * 6

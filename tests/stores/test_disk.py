@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from stored_pages import NAMESPACE, OTHER_NAMESPACE, Sheet, get, held, keys_of, opened, put
+from structlog.testing import capture_logs
 
 from kvflow.errors import ConfigError, StoreError
 from kvflow.stores.disk import DiskStore
@@ -263,3 +264,12 @@ async def test_a_damaged_page_is_a_miss_and_is_forgotten(tmp_path, damage, left)
         assert store.usage().errors == 8 - len(left)
         await put(store, range(8), BLOCK)
         assert await get(store, range(8), BLOCK) == span(8)
+
+
+async def test_a_quota_beyond_the_disk_is_warned_of(tmp_path):
+    with capture_logs() as logs:
+        async with opened(DiskStore(tmp_path, MIB)) as store:
+            assert not logs
+            await store.resize(1 << 59)
+        async with opened(DiskStore(tmp_path, 1 << 59)):
+            assert ["exceeds the room" in entry["event"] for entry in logs] == [True, True]

@@ -130,6 +130,9 @@ async def test_rejected_credentials_are_a_typed_error_that_hides_them():
         "redis://:hunter2@[::1",
         "redis://:hunter2@localhost..",
         "redis://localhost?password=hunter2",
+        "redis://localhost?expire=0",
+        "unix://hunter2/socket",
+        "unix:///socket?db=hunter2",
         "rediss://localhost?hunter2=1",
         "rediss://localhost?ssl_ca_certs=hunter2",
         pytest.param("rediss://localhost?ssl_ca_certs=" + "hunter2" * 999, id="a long path"),
@@ -256,3 +259,31 @@ async def test_a_cluster_loses_only_the_keys_of_a_dead_node():
                 node.call("CLUSTER", "SETSLOT", slot, "NODE", new_owner)
             assert await serves(second, left[:1])
             assert nodes[0].call("DBSIZE") == 1
+
+
+async def test_a_unix_socket_and_an_expiry_that_each_use_renews():
+    with servers.server(unix=True, password=PASSWORD) as server:
+        async with opened(RemoteStore(f"{server.url}&expire=500")) as store:
+            assert await put(store, [1], 70_000) == await get(store, [1], 70_000) == [1]
+            names = server.call("KEYS", "*")
+            assert [490 < server.call("TTL", name) <= 500 for name in names] == [True, True]
+            for name in names:
+                server.call("EXPIRE", name, 100)
+            pages = Sheet([1], 70_000).pages
+            assert await store.refresh(pages.keys, pages.sizes)
+            assert all(server.call("TTL", name) > 490 for name in names)
+            server.call("DEL", name_of(1) + ":1")
+            assert not await store.refresh(pages.keys, pages.sizes)
+
+
+async def test_writes_follow_a_failover_behind_one_address(tmp_path):
+    with servers.server(unix=True) as old, servers.server(unix=True) as new:
+        endpoint = tmp_path / "endpoint"
+        endpoint.symlink_to(old.socket)
+        async with opened(RemoteStore(f"unix://{endpoint}?db=1")) as store:
+            assert await serves(store, [1])
+            old.call("REPLICAOF", servers.HOST, new.port)
+            endpoint.unlink()
+            endpoint.symlink_to(new.socket)
+            assert await serves(store, [2])
+            assert new.call("KEYS", "*") == [name_of(2).encode()]

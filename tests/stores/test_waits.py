@@ -1,16 +1,20 @@
 import asyncio
+import contextlib
 import subprocess
 import sys
 import time
 
 import pytest
-from stored_pages import NAMESPACE, Sheet, opened
+import servers
+from stored_pages import MARKER, NAMESPACE, Sheet, get, opened, put, until
 from test_stores import MIB, WatchedDevice, load, running, save
 
+from kvflow.devices.selection import select_device
 from kvflow.errors import StoreError
 from kvflow.stores.chain import StoreChain
 from kvflow.stores.disk import DiskStore
 from kvflow.stores.staging import Staging
+from kvflow.stores.valkey.store import RemoteStore
 from kvflow.testing import ControlledStore, run_in_virtual_time
 
 LEFT_OPEN = """
@@ -116,3 +120,49 @@ async def test_the_folder_is_unlocked_when_a_cancelled_call_ends(tmp_path, call,
     async with opened(DiskStore(tmp_path, MIB)) as store:
         assert store.usage().capacity_bytes == MIB
     await device.real.aclose()
+
+
+@contextlib.asynccontextmanager
+async def in_host_memory(store, timeout):
+    device = select_device("cpu")
+    device.open()
+    chain = StoreChain(device, [store], namespace=NAMESPACE, largest_page=MIB, timeout=timeout)
+    await chain.open()
+    try:
+        yield chain
+    finally:
+        await chain.aclose()
+        await device.aclose()
+
+
+async def test_host_pages_are_not_staged_unless_the_store_is_slow(tmp_path):
+    class SlowDisk(DiskStore):
+        async def write(self, pages, ranks, *, pinned=False):
+            in_place.append(pages.permit is not None)
+            await go.wait()
+            return await super().write(pages, ranks, pinned=pinned)
+
+    disk, in_place, go, staged = SlowDisk(tmp_path, 8 * MIB), [], asyncio.Event(), asyncio.Event()
+    async with in_host_memory(disk, 10) as chain:
+        sheet = Sheet(range(4), 8192)
+        work = chain.save(sheet.pages, sheet.ranks, on_host=True, staged=staged.set)
+        saving = asyncio.create_task(work)
+        await staged.wait()
+        sheet.memory[:] = 7  # The pages are their owner's again, with both writes yet to run.
+        go.set()
+        assert ((await saving).all(), in_place) == (True, [True, False])
+        assert await get(disk, range(4), 8192) == [0, 1, 2, 3]
+
+
+async def test_a_read_in_place_that_is_given_up_never_lands():
+    with servers.server() as server:
+        remote = RemoteStore(server.url, timeout=5)
+        async with in_host_memory(remote, 0.3) as chain:
+            await put(remote, [1], MIB)
+            server.pause()
+            sheet = Sheet([1], MIB, blank=True)
+            assert not (await chain.load(sheet.pages)).any()
+            server.resume()
+            await until(lambda: get(remote, [1], MIB))
+            await asyncio.sleep(0.05)
+            assert (sheet[0] == MARKER).all()

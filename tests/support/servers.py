@@ -42,7 +42,7 @@ def make_certificate(folder):
 class Server:
     """`url` reaches it. It can be killed, paused, resumed and started again, empty."""
 
-    def __init__(self, folder, *, password=None, tls=False, clustered=False):
+    def __init__(self, folder, *, password=None, tls=False, clustered=False, unix=False):
         self._valkey = pytest.importorskip("valkey")
         program = shutil.which("valkey-server") or shutil.which("redis-server")
         if program is None:
@@ -60,6 +60,9 @@ class Server:
             settings |= {"port": 0, "tls-port": self.port, "tls-auth-clients": "no"}
             settings |= {"tls-key-file": key, "tls-cert-file": certificate}
             self.url = f"valkeys://{credentials}{HOST}:{self.port}?ssl_ca_certs={certificate}"
+        if unix:
+            self.socket = settings["unixsocket"] = folder / "socket"
+            self.url = f"unix://{credentials}{self.socket}?db=1"
         if clustered:
             settings |= {"cluster-enabled": "yes", "cluster-port": self.bus_port}
             settings["cluster-require-full-coverage"] = "no"
@@ -98,7 +101,7 @@ class Server:
 
 @contextlib.contextmanager
 def server(**options):
-    """One running Server. The options are `password` and `tls`."""
+    """One running Server. The options are `password`, `tls` and `unix`."""
     with tempfile.TemporaryDirectory() as folder:
         one = Server(Path(folder), **options)
         try:

@@ -18,7 +18,8 @@ import numpy as np
 
 from kvflow.devices.device import Device, Memory
 from kvflow.errors import ConfigError, StoreError
-from kvflow.stores.valkey.url import RemoteUrl
+from kvflow.stores.valkey.format import record_prefix_of
+from kvflow.stores.valkey.url import RemoteUrl, address_text
 
 _BYTES_PER_CALL = 16 << 20
 _SERVER_TIMEOUT = 10.0
@@ -33,6 +34,8 @@ class Limit:
     write: Callable[[], object]
     read: Callable[[], object]
     reset: Callable[[], object] = lambda: None
+    forget: Callable[[bytes], object] = lambda namespace: None
+    """Removes what a clear leaves of a namespace."""
 
 
 def _bytes_of(memory: Memory) -> memoryview:
@@ -131,7 +134,10 @@ def bare_client(url: RemoteUrl) -> Iterator[Any]:
     options: dict[str, Any] = url.options | {"ssl": url.tls, "socket_timeout": _SERVER_TIMEOUT}
     try:
         with contextlib.ExitStack() as stack:
-            client: Any = stack.enter_context(valkey.Valkey(host, port, **options))
+            place: Any = (
+                {"unix_socket_path": host} if port is None else {"host": host, "port": port}
+            )
+            client: Any = stack.enter_context(valkey.Valkey(**place, **options))
             if _is_clustered(client):
                 del options["db"]
                 cluster: Any = valkey.ValkeyCluster
@@ -140,7 +146,8 @@ def bare_client(url: RemoteUrl) -> Iterator[Any]:
     except (ValkeyError, ValkeyClusterException) as error:
         cause = url.hide_password(str(error)).rstrip(".")
         raise StoreError(
-            f"the server at {host}:{port} failed: {cause}. Check the server and --remote-url"
+            f"the server at {address_text(url.address)} failed: {cause}. "
+            "Check the server and --remote-url"
         ) from None
 
 
@@ -172,10 +179,16 @@ def remote_limit(client: Any, host: Memory, page_bytes: int) -> Iterator[Limit]:
     def put(pipeline: Any, name: str, start: int) -> None:
         pipeline.set(name, data[start : start + page_bytes], ex=_KEY_SECONDS)
 
+    def forget(namespace: bytes) -> None:
+        for name in client.scan_iter(f"{record_prefix_of(namespace)}*", 10_000):
+            client.unlink(name)
+
     read = partial(for_each_page, lambda pipeline, name, _: pipeline.get(name))
     remove = partial(for_each_page, lambda pipeline, name, _: pipeline.unlink(name))
     parser = "C" if importlib.util.find_spec("libvalkey") else "Python"  # It bounds the reads.
     try:
-        yield Limit(f"bare client, {parser} parser", partial(for_each_page, put), read, remove)
+        yield Limit(
+            f"bare client, {parser} parser", partial(for_each_page, put), read, remove, forget
+        )
     finally:
         remove()

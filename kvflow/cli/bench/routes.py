@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from kvflow import Attention, Cache, Config, KVCacheManager, ModelSpec
 from kvflow.cli.bench.limits import Limit
 from kvflow.errors import KVFlowError, StoreError
+from kvflow.layout.groups import Layout
 from kvflow.testing import WrongBytesError
 from kvflow.testing.pool_bytes import PoolBytes
 
@@ -197,7 +198,9 @@ async def measure(
         **settings,
     )
     down, up = _Timing(), _Timing()
-    async with KVCacheManager(config) as manager:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(limit.forget, Layout(config).identity)
+        manager = await stack.enter_async_context(KVCacheManager(config))
         prefix = _Prefix(manager, tier, page_bytes, pages)
         deadline = time.monotonic() + _SECONDS_FOR_ROUNDS
         try:

@@ -5,28 +5,28 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import io
-import itertools
+import math
 import ssl
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import valkey
 from valkey import exceptions
 from valkey.crc import key_slot
 
+from kvflow._native.disk import Revoked
+from kvflow._native.valkey import Wire
 from kvflow.stores.threads import Workers
-from kvflow.stores.valkey.format import TAGS, Command, Pipeline, Value, tag_text
-from kvflow.stores.valkey.url import Address, RemoteUrl
+from kvflow.stores.valkey.format import TAGS, tag_text
+from kvflow.stores.valkey.url import Address, RemoteUrl, address_text
 
 T = TypeVar("T")
 Lane = Literal["ask", "read", "write"]
 
 _THREADS: dict[Lane, int] = {"ask": 3, "read": 4, "write": 2}
-# A round trip's bounds: on the replies that the server must buffer, and on a stretch with the GIL.
-_COMMANDS_PER_TRIP = 128
-_LONGEST_LINE = 1 << 16
+_SECONDS_BETWEEN_RECONNECTS = 1.0
 
 
 class NodeDownError(Exception):
@@ -42,53 +42,40 @@ def slots_of_tags() -> list[int]:
     return [key_slot(tag_text(tag)) for tag in range(TAGS)]
 
 
-def _trips(items: Iterable[T]) -> Iterator[list[T]]:
-    waiting = iter(items)
-    while trip := list(itertools.islice(waiting, _COMMANDS_PER_TRIP)):
-        yield trip
+class Connection:
+    """The client sets it up, and sends single commands. Pages go through `wire`."""
 
+    def __init__(self, client: Any, timeout: float, era: int) -> None:
+        client.connect()
+        self.era = era
+        self.close: Callable[[], None] = client.disconnect
+        self._client = client
+        self._refusal = ""
+        socket = client._sock
+        is_tls = isinstance(socket, ssl.SSLSocket)
+        self.wire = Wire.tls(socket) if is_tls else Wire.plain(socket.fileno(), timeout)
 
-class _Pipeline:
-    def __init__(self, connection: Any, on_refusal: Callable[[str], None]) -> None:
-        self._connection = connection
-        self._on_refusal = on_refusal
+    def call(self, *command: object) -> Any:
+        """The reply: an exception where the server refused."""
+        self._client.send_command(*command)
+        return self._reply(command)
 
-    def send(self, commands: Iterable[Command]) -> Iterator[Any]:
-        for trip in _trips(commands):
-            self._connection.send_packed_command(self._connection.pack_commands(trip))
-            for _ in trip:
-                try:
-                    reply = self._connection.read_response()
-                except exceptions.ResponseError as error:
-                    self._on_refusal(str(error))
-                    reply = error
-                yield reply
+    def call_all(self, commands: list[tuple[object, ...]]) -> list[Any]:
+        self._client.send_packed_command(self._client.pack_commands(commands))
+        return list(map(self._reply, commands))
 
-    def fetch(self, targets: Iterable[tuple[str, memoryview]]) -> Iterator[Value]:
-        # The client's parser copies a value several times with the GIL held, which stalls the loop.
-        for trip in _trips(targets):
-            commands = [("GET", name) for name, _ in trip]
-            self._connection.send_packed_command(self._connection.pack_commands(commands))
-            with self._connection._sock.makefile("rb") as stream:
-                values = [self._receive(stream, memory) for _, memory in trip]
-            yield from values
+    def _reply(self, command: tuple[object, ...]) -> Any:
+        try:
+            return self._client.read_response()
+        except exceptions.ResponseError as error:
+            if command[0] not in ("CLUSTER", "EVAL"):
+                is_replica = isinstance(error, exceptions.ReadOnlyError)  # It drops the first word.
+                self._refusal = f"READONLY {error}" if is_replica else str(error)
+            return error
 
-    def _receive(self, stream: io.BufferedReader, memory: memoryview) -> Value:
-        line = stream.readline(_LONGEST_LINE)
-        if line.startswith(b"-WRONGTYPE"):
-            return Value.MISSHAPEN
-        if line.startswith(b"-"):
-            self._on_refusal(line[1:].decode(errors="replace").strip())
-            return Value.REFUSED
-        if not (line.startswith(b"$") and line.endswith(b"\r\n")):
-            raise ConnectionError("the server's reply is cut short, or is no reply to GET")
-        if (length := int(line[1:])) < 0:
-            return Value.ABSENT
-        for start in range(0, length, len(memory)):
-            stream.readinto(memory[: length - start])
-        if stream.read(2) != b"\r\n":
-            raise ConnectionError("the server's reply is cut short")
-        return Value.RECEIVED if length == len(memory) else Value.MISSHAPEN
+    def take_refusal(self) -> str:
+        refusal, self._refusal = self._refusal, ""
+        return self.wire.take_refusal().decode(errors="replace") or refusal
 
 
 class Node:
@@ -104,28 +91,24 @@ class Node:
         self._url = url
         self._timeout = timeout
         self._closed = False
-        self._idle: deque[Any] = deque()
+        self._idle: deque[Connection] = deque()
+        self._era = 0
+        self._reconnected = -math.inf
         self._lanes = {
             lane: Workers(f"kvflow-remote-{lane}", threads) for lane, threads in _THREADS.items()
         }
 
     def __str__(self) -> str:
-        return "{}:{}".format(*self.address)
+        return address_text(self.address)
 
-    def run(self, lane: Lane, job: Callable[[Pipeline], T]) -> asyncio.Future[T]:
-        """`job` must be safe to repeat. Its future fails only with NodeDownError."""
+    def run(self, lane: Lane, job: Callable[[Connection], T]) -> asyncio.Future[T]:
+        """`job` must be safe to repeat. Its future fails only with NodeDownError or Revoked."""
         return self._submit(lane, job, probing=False)
 
     async def probe(self) -> list[Any] | None:
         """The reply to CLUSTER SLOTS, or None from a server that is in no cluster."""
-
-        def ask(pipeline: Pipeline) -> Any:
-            (reply,) = pipeline.send([("CLUSTER", "SLOTS")])
-            return reply
-
-        refusal = self.last_refusal
-        reply = await self._submit("ask", ask, probing=True)
-        self.down, self.last_refusal = False, refusal
+        reply = await self._submit("ask", lambda one: one.call("CLUSTER", "SLOTS"), probing=True)
+        self.down = False
         return reply if isinstance(reply, list) else None
 
     def close(self) -> None:
@@ -134,7 +117,9 @@ class Node:
             threads.close()
         self._disconnect_idle()
 
-    def _submit(self, lane: Lane, job: Callable[[Pipeline], T], probing: bool) -> asyncio.Future[T]:
+    def _submit(
+        self, lane: Lane, job: Callable[[Connection], T], probing: bool
+    ) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
         if self._closed:
             refused: asyncio.Future[T] = loop.create_future()
@@ -142,27 +127,40 @@ class Node:
             return refused
         return self._lanes[lane].run(self._work, job, probing)
 
-    def _work(self, job: Callable[[Pipeline], T], probing: bool) -> T:
+    def _work(self, job: Callable[[Connection], T], probing: bool) -> T:
         if self._closed or (self.down and not probing):
             raise NodeDownError("it failed a moment ago")
         try:
-            # An idle connection may have outlived its server, which says nothing about a new one.
-            if (connection := self._take_idle()) is not None:
-                with contextlib.suppress(exceptions.ConnectionError, ConnectionError, ssl.SSLError):
-                    return self._use(connection, job)
-            return self._use(self._new_connection(), job)
+            era = self._era
+            result = self._attempt(job)
+            return result if era == self._era else self._attempt(job)
+        except Revoked:
+            raise
         except Exception as error:  # whatever answers on the port, it can cost only a miss
             self.down = True
             self._disconnect_idle()
             raise NodeDownError(self._url.hide_password(str(error)), _remedy(error)) from None
 
-    def _use(self, connection: Any, job: Callable[[Pipeline], T]) -> T:
+    def _attempt(self, job: Callable[[Connection], T]) -> T:
+        # An idle connection may have outlived its server, which says nothing about a new one.
+        if (connection := self._take_idle()) is not None:
+            with contextlib.suppress(exceptions.ConnectionError, ConnectionError, ssl.SSLError):
+                return self._use(connection, job)
+        era = self._era
+        return self._use(Connection(self._new_client(), self._timeout, era), job)
+
+    def _use(self, connection: Connection, job: Callable[[Connection], T]) -> T:
         try:
-            result = job(_Pipeline(connection, self._note_refusal))
+            result = job(connection)
         except BaseException:
-            connection.disconnect()
+            connection.close()
             raise
-        self._idle.append(connection)
+        if refusal := connection.take_refusal():
+            self._note_refusal(refusal)
+        if connection.era == self._era:
+            self._idle.append(connection)
+        else:
+            connection.close()
         if self._closed:
             self._disconnect_idle()
         return result
@@ -171,20 +169,23 @@ class Node:
         self.last_refusal = self._url.hide_password(message)
         if message.startswith(("MOVED", "CLUSTERDOWN")):
             self.redirected = True
+        is_demoted = message.startswith(("READONLY", "MASTERDOWN"))
+        if is_demoted and time.monotonic() > self._reconnected + _SECONDS_BETWEEN_RECONNECTS:
+            # After a failover the address leads to the new primary, but only for new connections.
+            self._reconnected = time.monotonic()
+            self._era += 1
+            self._disconnect_idle()
 
-    def _new_connection(self) -> Any:
-        kind: Any = valkey.SSLConnection if self._url.tls else valkey.Connection
-        return kind(
-            host=self.address[0],
-            port=self.address[1],
-            socket_timeout=self._timeout,
-            socket_keepalive=True,
-            lib_name=None,
-            lib_version=None,
-            **self._url.options,
-        )
+    def _new_client(self) -> Any:
+        options = {"socket_timeout": self._timeout, "lib_name": None, "lib_version": None}
+        host, port = self.address
+        kind: Any = valkey.UnixDomainSocketConnection
+        if port is None:
+            return kind(path=host, **options, **self._url.options)
+        kind = valkey.SSLConnection if self._url.tls else valkey.Connection
+        return kind(host=host, port=port, socket_keepalive=True, **options, **self._url.options)
 
-    def _take_idle(self) -> Any:
+    def _take_idle(self) -> Connection | None:
         try:
             return self._idle.pop()
         except IndexError:
@@ -192,7 +193,7 @@ class Node:
 
     def _disconnect_idle(self) -> None:
         while (connection := self._take_idle()) is not None:
-            connection.disconnect()
+            connection.close()
 
 
 def _remedy(error: Exception) -> str | None:

@@ -16,19 +16,30 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from kvflow._native.disk import Revoked
+from kvflow._native.valkey import Keyspace, Wire
 from kvflow.errors import ConfigError, StoreError
 from kvflow.log import log
 from kvflow.stores.backoff import pauses
-from kvflow.stores.store import Keys, Mask, Numbers, Pages, StoreUsage, built_in_traits
+from kvflow.stores.store import Keys, Listed, Mask, Numbers, Pages, StoreUsage, built_in_traits
 from kvflow.stores.threads import in_own_thread
-from kvflow.stores.valkey.format import TAGS, Keyspace, Outcome, Pipeline, tags_of
+from kvflow.stores.valkey.format import (
+    PINNED_SECONDS,
+    TAGS,
+    Outcome,
+    agree,
+    list_pages,
+    prefix_of,
+    tags_of,
+)
 from kvflow.stores.valkey.url import Address, parse_remote_url
 
 if TYPE_CHECKING:
-    from kvflow.stores.valkey.node import Lane, Node
+    from kvflow.stores.valkey.node import Connection, Lane, Node
 
-_Rows = NDArray[np.intp]
-_Job = Callable[[_Rows, Pipeline], list[Outcome]]
+_Rows = NDArray[np.intp] | slice
+_Job = Callable[[_Rows, Wire], bytes]
+"""Gives an Outcome for each row."""
 
 _NO_NODE = -1
 
@@ -41,15 +52,18 @@ class RemoteStore:
     """
 
     name = "remote"
-    traits = attrs.evolve(built_in_traits(name), seconds_to_open=20.0, seconds_to_clear=300.0)
+    traits = attrs.evolve(
+        built_in_traits(name), in_place=1, seconds_to_open=20.0, seconds_to_clear=300.0
+    )
 
     def __init__(self, url: str, *, timeout: float = 1.0) -> None:
         self._url = parse_remote_url(url)
         self._timeout = timeout
-        self._keyspace = Keyspace(b"")
+        self.switch(b"")
         self._nodes: dict[Address, Node] = {}
         self._owners: list[Node] = []
         self._owner_of_tag = np.full(TAGS, _NO_NODE)
+        self._is_routed = False
         self._first_tags: list[int] = []
         self._healer: asyncio.Task[None] | None = None
         self._writes: set[asyncio.Future[None]] = set()
@@ -67,32 +81,43 @@ class RemoteStore:
             ) from None
         self.switch(namespace)
         try:
-            await self._survey([self._node(self._url.address)], strict=True)
+            await self._probe([self._node(self._url.address)], strict=True)
         except (Exception, asyncio.CancelledError):
             await self.aclose()
             raise
         self._heal_if_needed()
 
     def switch(self, namespace: bytes) -> None:
-        self._keyspace = Keyspace(namespace)
+        self._namespace = namespace
+        self._keyspace = Keyspace(prefix_of(namespace))
 
     async def contains(self, keys: Keys) -> Mask:
-        return await self._scatter(
-            "ask", keys, lambda rows, pipeline: self._keyspace.contains(pipeline, keys[rows])
-        )
+        pages = self._keyspace
+        return await self._scatter("ask", keys, lambda rows, wire: pages.contains(wire, keys[rows]))
+
+    async def refresh(self, keys: Keys, sizes: Numbers) -> Mask:
+        def job(rows: _Rows, wire: Wire) -> bytes:
+            return self._keyspace.refresh(wire, keys[rows], sizes[rows], self._url.expiry)
+
+        return await self._scatter("ask", keys, job)
 
     async def read(self, pages: Pages) -> Mask:
-        return await self._scatter(
-            "read", pages.keys, lambda rows, pipeline: self._keyspace.read(pipeline, pages[rows])
-        )
+        def job(rows: _Rows, wire: Wire) -> bytes:
+            own = pages[rows]
+            return self._keyspace.read(wire, own.keys, own.addresses, own.sizes, own.permit)
+
+        return await self._scatter("read", pages.keys, job)
 
     async def write(self, pages: Pages, ranks: Numbers, *, pinned: bool = False) -> Mask:
-        clears = self._clears
+        clears, expiry = self._clears, PINNED_SECONDS if pinned else self._url.expiry
 
-        def job(rows: _Rows, pipeline: Pipeline) -> list[Outcome]:
+        def job(rows: _Rows, wire: Wire) -> bytes:
+            own = pages[rows]
             if clears != self._clears:
-                return [Outcome.ABSENT] * len(rows)
-            return self._keyspace.write(pipeline, pages[rows], pinned=pinned)
+                return bytes(len(own))
+            return self._keyspace.write(
+                wire, own.keys, own.addresses, own.sizes, own.permit, expiry
+            )
 
         ended = asyncio.get_running_loop().create_future()
         self._writes.add(ended)
@@ -106,36 +131,40 @@ class RemoteStore:
         pass
 
     async def discard(self, keys: Keys) -> None:
-        await self._scatter(
-            "ask", keys, lambda rows, pipeline: self._keyspace.discard(pipeline, keys[rows])
-        )
+        await self._remove(keys)
 
     async def claim(self, key: Keys) -> bool:
-        claimed = await self._scatter("ask", key, lambda _, line: self._keyspace.claim(line, key))
-        return bool(claimed[0])
+        return bool((await self._remove(key))[0])
 
     async def agree(self, generation: int) -> int | None:
         """Each server of a cluster has a record, so that any one of them can answer."""
+        namespace = self._namespace
+
+        def job(tag: int, connection: Connection) -> int | None:
+            return agree(connection.call, namespace, tag, generation)
+
         asked = [
-            node.run("ask", functools.partial(self._keyspace.agree, tag=tag, generation=generation))
+            node.run("ask", functools.partial(job, tag))
             for node, tag in zip(self._owners, self._first_tags, strict=True)
             if not node.down
         ]
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        self._errors += sum(not isinstance(answer, int) for answer in answers)
-        if movers := [node for node in self._owners if node.redirected]:
-            await self._survey(movers)
-        self._heal_if_needed()
-        return max((answer for answer in answers if isinstance(answer, int)), default=None)
+        answers = [answer for answer in await _outcomes(asked) if isinstance(answer, int)]
+        if len(answers) < len(self._owners):
+            self._errors += len(asked) - len(answers)
+            if movers := [node for node in self._owners if node.redirected]:
+                await self._probe(movers)
+            self._heal_if_needed()
+        return max(answers, default=None)
 
     async def clear(self) -> None:
         self._clears += 1
         if self._writes:
             await asyncio.wait(self._writes)
-        await self._survey(list(self._nodes.values()))
+        await self._probe(list(self._nodes.values()))
         nodes = list(self._owners)
-        results = await asyncio.gather(
-            *(node.run("write", self._keyspace.clear) for node in nodes), return_exceptions=True
+        keyspace = self._keyspace
+        results = await _outcomes(
+            [node.run("write", lambda one: keyspace.clear(one.wire)) for node in nodes]
         )
         self._heal_if_needed()
         failed = [
@@ -146,6 +175,17 @@ class RemoteStore:
                 f"the remote tier is not cleared: {', '.join(failed) or 'its server'} is down, or "
                 "refuses SCAN or UNLINK. Clear again once that is mended"
             )
+
+    async def survey(self, take: Callable[[Listed], None]) -> None:
+        """List every namespace's pages. `take` is called on other threads."""
+
+        def job(connection: Connection) -> bool:
+            connection.call("CLIENT", "NO-TOUCH", "ON")  # Where it can, so as not to sway eviction.
+            return list_pages(connection.call, connection.call_all, take)
+
+        results = await _outcomes([node.run("ask", job) for node in self._owners])
+        if not results or any(result is not True for result in results):
+            raise StoreError("the remote tier cannot be listed: a server is down, or refuses SCAN")
 
     def usage(self) -> StoreUsage:
         return StoreUsage(errors=self._errors)
@@ -159,59 +199,73 @@ class RemoteStore:
             self._healer.cancel()
             await asyncio.wait([self._healer])
 
+    async def _remove(self, keys: Keys) -> Mask:
+        pages = self._keyspace
+        return await self._scatter("ask", keys, lambda rows, wire: pages.discard(wire, keys[rows]))
+
     async def _scatter(self, lane: Lane, keys: Keys, job: _Job) -> Mask:
         """Run `job` on each key's server, and once more for keys that turn out to have moved."""
-        outcomes = np.full(len(keys), Outcome.ABSENT, np.uint8)
-        await self._run_on_owners(lane, keys, np.arange(len(keys)), job, outcomes)
-        failed = np.flatnonzero(outcomes == Outcome.FAILED)
-        if len(failed) and (movers := [node for node in self._owners if node.redirected]):
-            await self._survey(movers)
-            await self._run_on_owners(lane, keys, failed, job, outcomes)
-        self._errors += int((outcomes == Outcome.FAILED).sum())
+        outcomes = np.zeros(len(keys), np.uint8)
+        if not await self._run_on_owners(lane, keys, slice(None), job, outcomes):
+            if movers := [node for node in self._owners if node.redirected]:
+                await self._probe(movers)
+                failed = np.flatnonzero(outcomes == Outcome.FAILED.value)
+                await self._run_on_owners(lane, keys, failed, job, outcomes)
+            self._errors += int((outcomes == Outcome.FAILED.value).sum())
         self._heal_if_needed()
-        done: Mask = outcomes == Outcome.DONE
+        done: Mask = outcomes == Outcome.DONE.value
         return done
 
     async def _run_on_owners(
         self, lane: Lane, keys: Keys, rows: _Rows, job: _Job, outcomes: NDArray[np.uint8]
-    ) -> None:
-        owners = self._owner_of_tag[tags_of(keys)[rows]]
-        shares = {
-            self._owners[owner]: rows[owners == owner]
-            for owner in set(owners.tolist()) - {_NO_NODE}
-            if not self._owners[owner].down
-        }
-        results = await asyncio.gather(
-            *(node.run(lane, functools.partial(job, share)) for node, share in shares.items()),
-            return_exceptions=True,
-        )
-        for (node, share), result in zip(shares.items(), results, strict=True):
-            if isinstance(result, BaseException):
-                outcomes[share] = Outcome.FAILED
-                self._report(node, "remote server is down", str(result))
-            else:
-                outcomes[share] = result
+    ) -> bool:
+        """Returns whether no row failed."""
+        shares = {node: share for node, share in self._shares(keys, rows) if not node.down}
+
+        def run(share: _Rows, connection: Connection) -> bytes:
+            return job(share, connection.wire)
+
+        running = [node.run(lane, functools.partial(run, share)) for node, share in shares.items()]
+        flawless = True
+        for (node, share), result in zip(shares.items(), await _outcomes(running), strict=True):
+            if isinstance(result, bytes):
+                outcomes[share] = np.frombuffer(result, np.uint8)
+                flawless &= Outcome.FAILED not in result
                 if node.last_refusal and not node.redirected:
                     self._report(node, "remote server refused a command", node.last_refusal)
                 node.last_refusal = ""
+            elif not isinstance(result, Revoked):
+                outcomes[share], flawless = Outcome.FAILED, False
+                self._report(node, "remote server is down", str(result))
+        return flawless
+
+    def _shares(self, keys: Keys, rows: _Rows) -> list[tuple[Node, _Rows]]:
+        if len(self._owners) == 1 and self._is_routed:
+            return [(self._owners[0], rows)]
+        numbers, owners = np.arange(len(keys))[rows], self._owner_of_tag[tags_of(keys[rows])]
+        return [
+            (self._owners[owner], numbers[owners == owner])
+            for owner in np.unique(owners[owners != _NO_NODE]).tolist()
+        ]
 
     def _heal_if_needed(self) -> None:
         if self._needs_healing() and (self._healer is None or self._healer.done()):
             self._healer = asyncio.create_task(self._heal())
 
     def _needs_healing(self) -> bool:
-        unrouted = self._owner_of_tag.min() == _NO_NODE
-        return bool(self._nodes) and (unrouted or any(node.down for node in self._owners))
+        return bool(self._nodes) and (
+            not self._is_routed or any(node.down for node in self._owners)
+        )
 
     async def _heal(self) -> None:
         """Callers never wait for a server that is down: this finds out when it is back."""
         for pause in pauses():
             await asyncio.sleep(pause)
-            await self._survey(list(self._nodes.values()))
+            await self._probe(list(self._nodes.values()))
             if not self._needs_healing():
                 return
 
-    async def _survey(self, nodes: list[Node], *, strict: bool = False) -> None:
+    async def _probe(self, nodes: list[Node], *, strict: bool = False) -> None:
         """Ask servers whether they are up, and which of them holds which keys."""
         replies = await asyncio.gather(*(node.probe() for node in nodes), return_exceptions=True)
         views = []
@@ -251,6 +305,7 @@ class RemoteStore:
 
     def _route(self, owners: list[Node], owner_of_tag: NDArray[np.intp]) -> None:
         self._owners, self._owner_of_tag = owners, owner_of_tag
+        self._is_routed = bool(owner_of_tag.min() != _NO_NODE)
         self._first_tags = [int(np.argmax(owner_of_tag == owner)) for owner in range(len(owners))]
 
     def _node(self, address: Address) -> Node:
@@ -264,6 +319,16 @@ class RemoteStore:
         if self._logged.get(node.address) != event:
             self._logged[node.address] = event
             log.warning(event, server=str(node), cause=cause)
+
+
+async def _outcomes(futures: list[asyncio.Future[Any]]) -> list[Any]:
+    """Each one's result or exception. One server, the usual case, costs no further future."""
+    if len(futures) != 1:
+        return await asyncio.gather(*futures, return_exceptions=True)
+    try:
+        return [await futures[0]]
+    except Exception as error:
+        return [error]
 
 
 def _load_client() -> None:

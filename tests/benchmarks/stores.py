@@ -1,0 +1,207 @@
+"""What the stores cost, through a manager on the cpu device. It needs a Valkey or Redis server.
+
+rates   GB/s and CPU seconds per GB, storing and loading: the best of five rounds of 128 MiB
+loop    The CPU time of the event loop's thread for one cold request, until every page is stored
+trips   The round trips of a hit, through a proxy that adds a delay each way
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import multiprocessing
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import kvflow
+from kvflow._native.disk import checksum
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+import servers
+
+TOKENS = 8192
+VOLUME = 128 << 20
+DELAY = 0.001
+
+
+def manager_of(page_bytes, pages, **settings):
+    layer = kvflow.Attention(kv_heads=1, head_dim=page_bytes // 64, dtype="float16")
+    model = kvflow.ModelSpec(f"m{time.time_ns()}", [layer])
+    size, chunk = (pages + 2) * page_bytes, (pages + 1) * 16
+    return kvflow.KVCacheManager(
+        kvflow.Config(model, device="cpu", device_size=size, max_chunk_tokens=chunk, **settings)
+    )
+
+
+def pool_of(manager):
+    pool = np.from_dlpack(manager.pool(0))
+    return pool.reshape(len(pool), -1).view(np.uint8)
+
+
+async def serve(manager, prompt):
+    async with manager.request(prompt) as cache:
+        await cache.reserve(len(prompt) - cache.reused_tokens)
+        await cache.commit(prompt[cache.reused_tokens :])
+
+
+async def until_stored(manager, tiers, size):
+    async with asyncio.timeout(60):
+        while any(manager.stats().tiers[tier].bytes_written < size for tier in tiers):
+            await asyncio.sleep(0.002)
+
+
+async def displace(manager, tokens):
+    """Take every device page, and publish none."""
+    async with manager.request(np.full(tokens, 2**30, np.int32)) as cache:
+        await cache.reserve(tokens)
+
+
+@contextlib.contextmanager
+def timed(results):
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    results.append((time.perf_counter() - wall, time.process_time() - cpu))
+
+
+async def rates_of(tier, page_bytes, server, **settings):
+    pages, stores, loads = VOLUME // page_bytes, [], []
+    content = np.random.default_rng(0).integers(0, 256, (pages, page_bytes), np.uint8)
+    async with manager_of(page_bytes, pages, **settings) as manager:
+        pool, changed = pool_of(manager), asyncio.Event()
+        manager.watch(changed.set)
+        for number in range(5):
+            prompt = np.full(pages * 16 + 1, number, np.int32)
+            async with manager.request(prompt) as cache:
+                await cache.reserve(pages * 16)
+                pool[cache.page_table(0)[:pages]] = content
+                with timed(stores):
+                    await cache.commit(prompt[:-1])
+                    while manager.stats().tiers[tier].bytes_written < (number + 1) * VOLUME:
+                        changed.clear()
+                        await changed.wait()
+            await displace(manager, len(prompt))
+            pool[1:] = 0
+            with timed(loads):
+                cache = await manager.acquire(prompt)
+            async with cache:
+                assert cache.reused_tokens == pages * 16
+                assert np.array_equal(pool[cache.page_table(0)[:pages]], content)
+    server.call("FLUSHALL")
+    figures = {"adapter": f"kvflow {tier}", "page_bytes": page_bytes}
+    for way, results in (("store", stores), ("load", loads)):
+        wall, cpu = np.min(results, axis=0) / VOLUME * 1e9
+        figures |= {f"{way}_gb_per_s": round(1 / wall, 2), f"{way}_cpu_s_per_gb": round(cpu, 3)}
+    return figures
+
+
+async def rates(arguments, server, folder):
+    if arguments.peer:
+        command = [*shlex.split(arguments.peer), str(folder / "peer"), str(server.port)]
+        lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        print(*(line[7:] for line in lines.splitlines() if line.startswith("RESULT")), sep="\n")
+        server.call("FLUSHALL")
+    for size in (32 << 10, 512 << 10, 2 << 20):
+        disk = {"disk_path": folder / str(size), "disk_size": 6 * VOLUME}
+        print(json.dumps(await rates_of("disk", size, server, **disk)), flush=True)
+        print(json.dumps(await rates_of("remote", size, server, remote_url=server.url)), flush=True)
+    memory, results = np.random.default_rng(0).integers(0, 256, VOLUME, np.uint8), []
+    for _ in range(5):
+        with timed(results):
+            checksum(b"", memory.ctypes.data, VOLUME)
+    print(f"The checksum alone: {min(cpu for _, cpu in results) / VOLUME * 1e9:.3f} s per GB")
+
+
+async def loop_cost(page_bytes, tiers, **settings):
+    """The loop sleeps through a fixed wait, so that no polling is counted."""
+    pages, costs = TOKENS // 16, []
+    pause = 0.03 + pages * page_bytes / 300e6
+    async with manager_of(page_bytes, 16 * pages, host_size=64 << 20, **settings) as manager:
+        for number in range(15):
+            prompt, start = np.full(TOKENS, number, np.int32), time.thread_time()
+            await serve(manager, prompt)
+            await asyncio.sleep(pause)
+            costs.append(time.thread_time() - start)
+            await until_stored(manager, tiers, (number + 1) * pages * page_bytes)
+    return statistics.median(costs[3:]) * 1000
+
+
+async def loop(arguments, server, folder):
+    for size in arguments.page_bytes:
+        stores = {"disk_path": folder / str(size), "disk_size": "1GiB", "remote_url": server.url}
+        alone, with_stores = (
+            await loop_cost(size, []),
+            await loop_cost(size, ["disk", "remote"], **stores),
+        )
+        server.call("FLUSHALL")
+        print(
+            f"{size:,}-byte pages: {alone:.2f} ms with only a host, {with_stores:.2f} with stores"
+        )
+
+
+def run_proxy(listener, port, delay):
+    async def pipe(reader, writer):
+        loop = asyncio.get_running_loop()
+        while data := await reader.read(1 << 22):
+            loop.call_later(delay.value, writer.write, data)
+
+    async def forward(reader, writer):
+        theirs = await asyncio.open_connection(servers.HOST, port, limit=1 << 22)
+        theirs[1].transport.max_size = writer.transport.max_size = 1 << 22
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await asyncio.gather(pipe(reader, theirs[1]), pipe(theirs[0], writer))
+
+    async def main():
+        await (await asyncio.start_server(forward, sock=listener)).serve_forever()
+
+    asyncio.run(main())
+
+
+async def trips(arguments, server, folder):
+    listener = socket.create_server((servers.HOST, 0))
+    processes = multiprocessing.get_context("spawn")
+    delay = processes.Value("d", 0.0)
+    proxy = processes.Process(target=run_proxy, args=(listener, server.port, delay), daemon=True)
+    proxy.start()
+    url, prompt = (
+        f"valkey://{servers.HOST}:{listener.getsockname()[1]}",
+        np.ones(TOKENS + 1, np.int32),
+    )
+    for size in arguments.page_bytes:
+        seconds = {0.0: [], DELAY: [], 20 * DELAY: []}
+        async with manager_of(size, TOKENS // 16, remote_url=url, io_timeout=10) as manager:
+            await serve(manager, prompt)
+            await until_stored(manager, ["remote"], TOKENS // 16 * size)
+            for delay.value in list(seconds) * 9:
+                await displace(manager, len(prompt))
+                await asyncio.sleep(0.01 + 10 * delay.value)
+                start = time.perf_counter()
+                async with manager.request(prompt) as cache:
+                    seconds[delay.value].append(time.perf_counter() - start)
+                    assert cache.reused_tokens == TOKENS
+        direct = statistics.median(seconds.pop(0.0))
+        for added, times in seconds.items():
+            extra = (statistics.median(times) - direct) / (2 * added)
+            print(f"{size:,}-byte pages, {added * 1000:.0f} ms each way: {extra:.1f} round trips")
+    proxy.kill()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("measure", choices=["rates", "loop", "trips"])
+    parser.add_argument("--page-bytes", type=int, nargs="+", default=[4096, 32768])
+    parser.add_argument(
+        "--peer", help="a command to run first, given a folder and the server's port"
+    )
+    arguments = parser.parse_args()
+    with servers.server() as server, tempfile.TemporaryDirectory() as folder:
+        asyncio.run(globals()[arguments.measure](arguments, server, Path(folder)))
