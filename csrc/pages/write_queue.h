@@ -1,6 +1,8 @@
-// The published pages that are due for the stores, oldest first.
+// The published pages that are due for the stores: oldest first, and heads first once some will
+// go unwritten, since a page is of no use without those before it.
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <unordered_set>
 
@@ -19,18 +21,56 @@ class WriteQueue {
     Page& page = pages_[id];
     if (!enabled || page.unstored || page.node == kNoNode || !tree_.whole(page.node)) return;
     if (page.filling && !page.on_host()) return;
-    if (queue_.size() > 2 * tree_.page_bound()) compact();
+    if (size_ > 2 * tree_.page_bound()) compact();
     page.unstored = true;
-    queue_.push_back(id);
+    const size_t level = std::bit_width((tree_[page.node].depth - 1) / kBlocksInFirstLevel);
+    if (level >= levels_.size()) levels_.resize(level + 1);
+    levels_[level].push_back({id, page.node, pushes_++});
+    ++size_;
   }
 
-  // The oldest page, or none. A page leaves the queue by losing its `unstored`.
+  // The next page, or none. A page leaves the queue by losing its `unstored`.
   PageId front() {
-    while (!queue_.empty() && !pages_[queue_.front()].unstored) queue_.pop_front();
-    return queue_.empty() ? kNoPage : queue_.front();
+    const Entry* next = nullptr;
+    for (std::deque<Entry>& level : levels_) {
+      for (; !level.empty() && !is_live(level.front()); --size_) level.pop_front();
+      if (level.empty() || (next && (shedding || next->turn < level.front().turn))) continue;
+      next = &level.front();
+    }
+    return next ? next->page : kNoPage;
   }
   // It may be false, with only dead entries left, until the next `front`.
-  bool empty() const { return queue_.empty(); }
+  bool empty() const { return size_ == 0; }
+
+  // A request has reused the first `blocks` blocks on the way to `tip`. Returns whether that is
+  // news.
+  bool note_use(NodeId tip, uint32_t blocks) {
+    const size_t before = used_.size();
+    for (NodeId node = tip; blocks && node != kNoNode && tree_[node].depth;
+         node = tree_[node].parent) {
+      if (tree_[node].depth > blocks) continue;
+      const auto at = static_cast<size_t>(node);
+      if (at >= is_used_.size()) is_used_.resize(2 * at + 1);
+      if (is_used_[at]) break;
+      is_used_[at] = true;
+      used_.push_back(node);
+    }
+    std::reverse(used_.begin() + before, used_.end());
+    return used_.size() > before;
+  }
+
+  // Queues the pages noted since the last call, which a store may have lost. Returns them.
+  std::vector<PageId> push_used() {
+    std::vector<PageId> pushed;
+    for (NodeId node : std::exchange(used_, {})) {
+      is_used_[static_cast<size_t>(node)] = false;
+      if (tree_[node].root == kNoNode) continue;
+      for (PageId id : tree_.pages(node)) {
+        if (id != kNoPage) push(pushed.emplace_back(id));
+      }
+    }
+    return pushed;
+  }
 
   // Losing any page of a leaf takes the others with it, so they wait for the stores together.
   bool holds_back(const Page& page) const {
@@ -44,16 +84,36 @@ class WriteQueue {
   int64_t skipped = 0;    // Those that have.
 
  private:
+  static constexpr uint32_t kBlocksInFirstLevel = 16;  // Each later one doubles the depth.
+
+  struct Entry {
+    PageId page;
+    NodeId node;
+    uint64_t turn;
+  };
+
+  // Its page may have been freed, and its number given to one of another depth.
+  bool is_live(Entry entry) const {
+    const Page& page = pages_[entry.page];
+    return page.unstored && page.node == entry.node;
+  }
+
   // Evicted pages leave dead entries behind, which must not pile up behind a slow store.
   void compact() {
     std::unordered_set<PageId> seen;
-    std::erase_if(queue_,
-                  [&](PageId id) { return !pages_[id].unstored || !seen.insert(id).second; });
+    for (std::deque<Entry>& level : levels_) {
+      size_ -= std::erase_if(
+          level, [&](Entry entry) { return !is_live(entry) || !seen.insert(entry.page).second; });
+    }
   }
 
   const PrefixTree& tree_;
   PageRecords& pages_;
-  std::deque<PageId> queue_;
+  std::vector<std::deque<Entry>> levels_;
+  size_t size_ = 0;
+  uint64_t pushes_ = 0;
+  std::vector<NodeId> used_;
+  std::vector<bool> is_used_;
 };
 
 }  // namespace kvflow
