@@ -16,6 +16,7 @@ from kvflow.errors import KVFlowError
 # imported only when its command is chosen.
 COMMANDS: dict[str, tuple[str, str]] = {
     "bench": ("kvflow.cli.bench.command", "Verify and time every copy route on this machine."),
+    "cache": ("kvflow.cli.cache", "Count, verify or clear the pages in a store."),
     "graph": ("kvflow.cli.graph", "Draw the life cycle of a request's cache."),
     "plan": ("kvflow.cli.plan", "Show what a model's cache costs, and what fits."),
     "replay": (
