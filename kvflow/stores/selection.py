@@ -12,6 +12,7 @@ from kvflow.stores.store import Store
 from kvflow.stores.threaded import ThreadedStore
 
 _VALKEY = "kvflow.stores.valkey.store", "RemoteStore"
+_PACKS = "kvflow.stores.objects.store", "PackStore"
 # Scheme: the module and the class, which is built as `cls(url, timeout=seconds)`.
 _SCHEMES = {
     "valkey": _VALKEY,
@@ -19,6 +20,9 @@ _SCHEMES = {
     "redis": _VALKEY,
     "rediss": _VALKEY,
     "unix": _VALKEY,
+    "s3": _PACKS,
+    "file": _PACKS,
+    "mooncake": ("kvflow.stores.mooncake", "MooncakeStore"),
 }
 
 
