@@ -257,7 +257,8 @@ class Batch:
         rows, group = self._running_rows(), self._room.layout.placement(layer, draft, buffer).group
         if not on_device:
             return self._tables.on_host(rows, group, packed)
-        self._gate.check_thread()
+        if stream is not None and stream is not self._stream:
+            self._gate.check_thread()
         tables = self._tables.on_device(rows, group, packed, self._stream_for(stream))
         self._keep(stream)
         return tables

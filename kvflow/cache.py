@@ -269,13 +269,15 @@ class Cache:
 
     def finish(self, error: Exception | None = None) -> None:
         """End it without waiting: as finished, or as failed if there is an `error`."""
-        self._gate.check_thread()
-        self._handlers.end_for(self._request, error)
+        if not self._request.ended:
+            self._gate.check_thread()
+            self._handlers.end_for(self._request, error)
 
     def cancel(self) -> None:
         """End it without waiting. The manager finishes the drain."""
-        self._gate.check_thread()
-        self._handlers.end(self._request, "cancel")
+        if not self._request.ended:
+            self._gate.check_thread()
+            self._handlers.end(self._request, "cancel")
 
     async def __aenter__(self) -> Self:
         return self

@@ -93,6 +93,7 @@ class EventStream(ObjectReceiveStream[Event]):
         return self._unread.popleft()
 
     async def receive(self) -> Event:
+        self._source.gate.check_thread()
         await checkpoint()
         while not (self._unread or self._closed or self._source.ended):
             await self._arrived.wait()

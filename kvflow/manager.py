@@ -323,12 +323,10 @@ class KVCacheManager:
         repeated = revision in self._revisions
         self._revisions.add(revision)
         self._room.set_revision(revision)
-        self._generations.forget()
+        self._generations.revise()
         await self._shard.change_revision()
         if repeated:  # Its name no longer tells the weights apart.
             await self.clear()
-        elif self._offload.instant:  # Otherwise each look-up does this.
-            await self._tasks.call(self._generations.agree)
 
     async def sleep(self, *, timeout: float = 30.0) -> None:
         """Move what the device holds to lower tiers, and unmap its memory until `wake`.

@@ -6,10 +6,12 @@ import asyncio
 import contextlib
 import contextvars
 import selectors
+import signal
 import time
 from asyncio import _enter_task, _get_running_loop, _leave_task, _set_running_loop
 from collections.abc import Awaitable, Callable, Generator
-from threading import get_ident
+from threading import get_ident, main_thread
+from types import FrameType
 from typing import Any, Self, TypeVar
 
 from kvflow.errors import InvalidArgumentError, InvalidStateError
@@ -19,6 +21,7 @@ Result = TypeVar("Result")
 
 _TURNS_PER_POLL = 64  # A task that never waits must not keep the engine from its next step.
 _MEANWHILE_SECONDS = 0.001
+_CTRL_C, _RAISE_AT_ONCE = signal.SIGINT, signal.default_int_handler
 
 
 class Runner:
@@ -34,7 +37,7 @@ class Runner:
         self._meanwhile = meanwhile
         self._entered = contextlib.AsyncExitStack()
         self._thread: int | None = None
-        self._opened = False
+        self._opened = self._waiting = self._interrupted = False
 
     def __enter__(self) -> Self:
         if self._opened or _get_running_loop() is not None:
@@ -53,15 +56,39 @@ class Runner:
         self._wake: asyncio.Future[None] = self._loop.create_future()
         self._task = self._loop.create_task(self._serve(), context=self._context)
         self._turn()
+        if self._thread == main_thread().ident and signal.getsignal(_CTRL_C) is _RAISE_AT_ONCE:
+            signal.signal(_CTRL_C, self._on_ctrl_c)
         return self
 
     def __exit__(self, *error: Any) -> bool | None:
         """Leaves what was entered, last first, and cancels the tasks that remain."""
+        interrupted, self._interrupted = self._interrupted, False
         try:
-            return self(self._entered.__aexit__(*error))
+            swallowed = self(self._entered.__aexit__(*error))
         finally:
             self._thread = None
             self._closer.close()
+            if signal.getsignal(_CTRL_C) == self._on_ctrl_c:
+                signal.signal(_CTRL_C, _RAISE_AT_ONCE)
+        if interrupted:
+            raise KeyboardInterrupt
+        return swallowed
+
+    def _on_ctrl_c(self, number: int, frame: FrameType | None) -> None:
+        """The first is put off if it comes in the middle of kvflow's work."""
+        while frame is not None and not frame.f_globals.get("__name__", "").startswith("kvflow."):
+            frame = frame.f_back
+        if frame is None or self._interrupted:
+            self._interrupted = False
+            raise KeyboardInterrupt
+        self._interrupted = True
+        if self._waiting:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _raise_if_interrupted(self) -> None:
+        if self._interrupted:
+            self._interrupted = False
+            raise KeyboardInterrupt
 
     def enter(self, manager: contextlib.AbstractAsyncContextManager[Result]) -> Result:
         """`async with`, until the runner closes."""
@@ -70,7 +97,7 @@ class Runner:
         return self(self._entered.enter_async_context(manager))
 
     def __call__(self, awaitable: Awaitable[Result]) -> Result:
-        if get_ident() != self._thread or _get_running_loop() is not None:
+        if get_ident() != self._thread or self._waiting or self._interrupted or _get_running_loop():
             getattr(awaitable, "close", int)()  # Or Python warns that it was never awaited.
             raise self._refusal()
         try:
@@ -93,7 +120,7 @@ class Runner:
 
     def poll(self) -> None:
         """Take what has completed, and start what follows from it. It never blocks."""
-        if get_ident() != self._thread or _get_running_loop() is not None:
+        if get_ident() != self._thread or self._interrupted or _get_running_loop():
             raise self._refusal()
         # The loop has no public way to say whether a turn, which costs ten times this, is needed.
         ready, timers = self._loop._ready, self._loop._scheduled
@@ -103,12 +130,19 @@ class Runner:
                 if not ready:
                     break
 
-    def _refusal(self) -> InvalidStateError:
+    def _refusal(self) -> BaseException:
         if self._thread is None:
             return InvalidStateError("the Runner is not open; use it in `with`")
+        if get_ident() != self._thread or _get_running_loop():
+            return InvalidStateError(
+                "a Runner serves the synchronous code of the thread that opened it; in a "
+                "coroutine, await the call"
+            )
+        if self._interrupted:
+            self._interrupted = False
+            return KeyboardInterrupt()
         return InvalidStateError(
-            "a Runner serves the synchronous code of the thread that opened it; in a coroutine, "
-            "await the call"
+            "a call is waiting; in `meanwhile`, use only plain methods and poll"
         )
 
     def _turn(self) -> None:
@@ -121,6 +155,7 @@ class Runner:
         outcome = self._outcome
         if not self._wake.done():
             self._wake.set_result(None)
+        self._waiting = True
         try:
             self._wait(self._meanwhile)
         except BaseException:  # Such as Ctrl-C. The call is cancelled, and so gives back its pages.
@@ -130,12 +165,15 @@ class Runner:
                 self._task.uncancel()
             outcome.exception()
             raise
+        finally:
+            self._waiting = False
         return outcome.result()  # type: ignore[no-any-return]
 
     def _wait(self, meanwhile: Callable[[], object] | None) -> None:
         loop, outcome = self._loop, self._outcome
         if meanwhile is None:
             while not outcome.done():
+                self._raise_if_interrupted()
                 loop.run_forever()
             return
         self.poll()

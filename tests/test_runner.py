@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import signal
 import threading
 import time
 
@@ -142,3 +143,35 @@ def test_misuse_is_refused_by_name():
     assert refused
     with pytest.raises(kvflow.InvalidStateError, match="not open"):
         run.poll()
+
+
+def test_another_loop_and_a_call_within_a_wait_are_refused():
+    def nested():
+        run(asyncio.sleep(0))
+
+    with kvflow.Runner(meanwhile=nested) as run:
+        with pytest.raises(kvflow.InvalidStateError, match="a call is waiting"):
+            run(asyncio.sleep(10))
+    with kvflow.Runner() as run:
+        manager = run.enter(kvflow.KVCacheManager(config_of()))
+        with pytest.raises(kvflow.InvalidStateError, match="event loop"):
+            asyncio.run(manager.acquire(TOKENS))
+
+
+@pytest.mark.parametrize("waiting", [False, True])
+def test_ctrl_c_in_the_middle_of_a_change_is_put_off_until_its_end(waiting):
+    with pytest.raises(KeyboardInterrupt), kvflow.Runner() as run:  # noqa: PT012
+        manager = run.enter(kvflow.KVCacheManager(config_of()))
+        cache = run(manager.acquire(TOKENS))
+        unwatch = manager.watch(lambda: (unwatch(), signal.raise_signal(signal.SIGINT)))
+        if waiting:
+
+            async def finish_and_wait():
+                asyncio.get_running_loop().call_soon(cache.finish)
+                await asyncio.sleep(60)
+
+            run(finish_and_wait())
+        cache.finish()
+        run.poll()
+    assert [move.event for move in cache.history] == ["resume", "finish", "drained"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from collections.abc import Callable
 
@@ -19,6 +20,9 @@ from kvflow.runtime.request import Request
 from kvflow.runtime.room import DONE, Room
 from kvflow.runtime.spill import Spill
 from kvflow.sizes import format_size
+
+_FEW = 16
+_SECONDS_PER_TRY = 1e-4
 
 
 @attrs.frozen
@@ -66,6 +70,7 @@ class Admission:
         self._newcomers: set[Request] = set()  # Those that max_waiting bounds.
         self._short: dict[Request, int] = {}  # The free slabs that each was last found to need.
         self._pumping = False
+        self._crowd = 0
         progress.followers.append(self.pump)
 
     @property
@@ -172,9 +177,19 @@ class Admission:
                     f"{what} needs {format_size(missing)} more than is promised or spare; "
                     "ask for less, or release or suspend another request"
                 )
-            await self._progress.changed.wait()
+            await self._await_change()
             self._gate.check_open()
         self._copies.flush()
+
+    async def _await_change(self) -> None:
+        """Every change wakes all who wait for room, so a crowd lets several pass between tries."""
+        self._crowd += 1
+        try:
+            await self._progress.changed.wait()
+            if self._crowd > _FEW:
+                await asyncio.sleep(self._crowd * _SECONDS_PER_TRY)
+        finally:
+            self._crowd -= 1
 
     def why_waiting(self, request: Request) -> WaitReason | None:
         if request.place in (LOADING, LOOKING_UP):

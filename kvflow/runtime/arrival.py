@@ -87,10 +87,10 @@ class Arrivals:
         if request.reuse_limit is not None:
             request.memory_hit = await self._offload.look_up(request.sequence, request.reuse_limit)
         elif request.origin in (HAND_OFF, FILL):
-            fresh = request.origin is HAND_OFF or not request.stale
-            await self._offload.learn_generation()
+            fresh = not request.stale
+            fresh &= await self._offload.learn_generation()
             # A fill is still to be written, and only a parcel of this generation can be loaded.
-            if fresh:
+            if fresh or request.origin is HAND_OFF:
                 request.sequence.publishing, request.stale = not request.unshared, False
         if request.place is LOOKING_UP:
             self._placements.move(request, READY)

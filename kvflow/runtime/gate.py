@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from asyncio import _get_running_loop
 from collections.abc import Callable
 from threading import get_ident
 
@@ -37,23 +38,24 @@ class Gate:
 
     def check_thread(self) -> None:
         """Comes first in every call that changes anything."""
-        if get_ident() == self._thread or self.loop is None:
-            return
-        if asyncio._get_running_loop() is not self.loop:
+        running = _get_running_loop()
+        if running is self.loop:
+            self._thread = get_ident()  # The loop itself may have moved.
+        # With no loop running, it may be between a Runner's calls. Once shut, nothing can change.
+        elif self.refusal is None and (running is not None or get_ident() != self._thread):
             raise InvalidStateError(
-                "this call came from another thread than that of the manager's event loop; make it "
+                "this call came from another thread or event loop than the manager's; make it "
                 "there, such as with portal.call or loop.call_soon_threadsafe"
             )
-        self._thread = get_ident()  # The loop itself has moved.
 
     def check_open(self) -> None:
         if self.refusal is not None:
             raise fresh_copy(self.refusal)
 
     def check(self) -> None:
-        if get_ident() != self._thread or self.refusal is not None:
-            self.check_thread()
-            self.check_open()
+        self.check_thread()
+        if self.refusal is not None:
+            raise fresh_copy(self.refusal)
 
     def close(self) -> None:
         self._shut("cancel", ManagerClosedError("the manager is closed; open a new one"))

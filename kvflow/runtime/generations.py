@@ -27,6 +27,10 @@ class Generations:
         self.current = 0
         self.changes = 0
         """How often all pages so far have been put out of reach."""
+        self.own_changes = 0
+        """Those of them that this manager was told to make."""
+        self.known = True
+        """False while a store has not answered, and so may know better."""
         self.recorded = True
         """False from a clear of this manager's until every store has it."""
         self.on_change: list[Callable[[], None]] = []
@@ -38,18 +42,25 @@ class Generations:
         """The names that these pages have in the stores now."""
         return keys ^ self._mask if self.current else keys
 
-    def start(self, generation: int) -> None:
+    def start(self, generation: int, answered: bool) -> None:
+        self.known = answered
         if generation:
             self._adopt(generation)
 
-    def forget(self) -> None:
-        """Empty memory. By itself, this is for a new revision, which has keys of its own."""
+    def revise(self) -> None:
+        """A new revision has keys of its own, so only memory is emptied."""
+        self.own_changes += 1
+        self.known = False  # It has a namespace of its own too.
+        self._forget()
+
+    def _forget(self) -> None:
         self.changes += 1
         for listener in self.on_change:
             listener()
 
     def advance(self) -> None:
         """Begin a new generation. The time keeps a number from being used twice."""
+        self.own_changes += 1
         self.recorded = not self._stores.traits
         self._adopt(max(self.current + 1, time.time_ns() // 1000))
 
@@ -59,6 +70,7 @@ class Generations:
             told, recorded = self.current, self.recorded
             highest, answered = await self._stores.agree(told)
             if highest <= self.current:
+                self.known = answered
                 self.recorded |= answered and told == self.current
                 return
             log.info("another process has cleared the cache")
@@ -84,4 +96,4 @@ class Generations:
         self.current = generation
         digest = hashlib.sha256(b"generation" + generation.to_bytes(8, "little")).digest()
         self._mask = np.frombuffer(digest, np.uint8)
-        self.forget()
+        self._forget()

@@ -62,6 +62,8 @@ class Lifetime:
             raise
         if self._owner.done():
             self._owner.result()
+        if self._stop.is_set():
+            raise ManagerClosedError("the manager was closed while it opened; open a new one")
 
     async def close(self) -> None:
         self._gate.check_thread()
@@ -92,7 +94,9 @@ class Lifetime:
             with self._unhurried:
                 await self._open(stack)
                 await self._serve(opened)
-        except (Exception, asyncio.CancelledError):  # Not when a forgotten manager is collected.
+        except GeneratorExit:  # A forgotten manager is being collected, and nothing can be awaited.
+            raise
+        except BaseException:
             await stack.aclose()
             raise
         await stack.aclose()
@@ -100,18 +104,21 @@ class Lifetime:
     async def _open(self, stack: contextlib.AsyncExitStack) -> None:
         room, shard = self._room, self._shard
         self._clock.start()
-        self._generations.start(await shard.open(stack))
+        self._generations.start(*await shard.open(stack))
         log.info("manager opened", device=shard.name, asked_for=str(room.config.device))
 
     async def _serve(self, opened: asyncio.Future[None]) -> None:
         async with anyio.create_task_group() as group:
             self._tasks.start(group)
-            self._gate.open()
+            if not self._stop.is_set():
+                self._gate.open()
             opened.set_result(None)
             try:
                 await self._stop.wait()
                 await self._wind_down()
-            except (Exception, asyncio.CancelledError):
+            except GeneratorExit:
+                raise
+            except BaseException:
                 self._end()
                 raise
             self._end()

@@ -27,7 +27,7 @@ from kvflow.stores.store import Keys, Numbers
 _WRITERS = 3
 _BATCH_BYTES = 32 << 20
 _PATIENCE = 1.0  # Seconds for which a backlog of writes may hold up requests.
-_MEMORY_HIT_PATIENCE = 0.1  # Seconds for which a whole hit in memory waits for news of a clear.
+_PATIENCE_TICKS = 20  # Each counts the same however late it comes, so a busy loop blames no store.
 _DEPTH_BITS = 20
 
 
@@ -77,8 +77,7 @@ class Offload:
         self.pages_held = [0] * len(traits)
         """By store, the pages of this manager's parcels."""
         self.counters = shard.stores.counters
-        # Only then is the generation known without asking.
-        self.instant = all(one.instant and not one.shared for one in traits)
+        self._local = all(one.instant and not one.shared for one in traits)
         self._writers = self._errands = 0
         self._patience: asyncio.TimerHandle | None = None
         if traits:
@@ -89,10 +88,13 @@ class Offload:
     def idle(self) -> bool:
         return not (self._writers or self._errands or self._books.has_unstored)
 
-    async def learn_generation(self) -> None:
-        if not self.instant:
+    async def learn_generation(self) -> bool:
+        """Returns False if this manager was cleared or revised meanwhile."""
+        before = self._generations.own_changes
+        if not (self._local and self._generations.known):
             await detach()
             await self._generations.agree()
+        return before == self._generations.own_changes
 
     # Prefixes.
 
@@ -102,17 +104,18 @@ class Offload:
         If memory has all that a store could, none is asked, and this returns that many tokens.
         """
         books, generations = self._books, self._generations
-        if not self.instant:
+        if not self._local:
             await detach()
+        else:
+            await self.learn_generation()
         while True:
             changes = generations.changes
             storable = min(limit, sequence.known // self._block * self._block)
             if in_memory := books.probe(sequence, limit) >= storable and books.has_encoder(
                 sequence
             ):
-                if not self.instant:
-                    with anyio.move_on_after(_MEMORY_HIT_PATIENCE):
-                        await generations.agree()
+                if not self._local:
+                    await generations.agree()
             else:
                 keys = books.block_keys(sequence, -(-limit // self._block))
                 own = len(keys)
@@ -129,7 +132,7 @@ class Offload:
 
     async def _while_agreeing(self, work: Coroutine[Any, Any, Any]) -> Any:
         """News of a clear costs no round trip of its own."""
-        if self.instant:
+        if self._local:
             return await work
         async with anyio.create_task_group() as group:
             group.start_soon(self._generations.agree)
@@ -241,9 +244,13 @@ class Offload:
     def held_up(self) -> None:
         """A request waits for room. If a slow store is why, its pages will soon go unwritten."""
         if self._patience is None and self._writers:
-            self._patience = self._tasks.later(_PATIENCE, self._shed)
+            self._shed_after(_PATIENCE_TICKS)
 
-    def _shed(self) -> None:
+    def _shed_after(self, ticks: int) -> None:
+        if ticks:
+            again = partial(self._shed_after, ticks - 1)
+            self._patience = self._tasks.later(_PATIENCE / _PATIENCE_TICKS, again)
+            return
         self._books.set_shedding(True)
         self._progress.advance()
 

@@ -132,7 +132,7 @@ class Origins:
         offload, sequence = self._offload, request.sequence
         request.check_between_steps("hand off")
         self._hand_off_store()
-        committed = sequence.committed
+        committed, abandoned = sequence.committed, False
 
         def check_unchanged() -> None:
             if not request.ended and not committed == sequence.committed == sequence.reserved:
@@ -145,7 +145,7 @@ class Origins:
                     "manager; decode here, or compute it again"
                 )
 
-        async def save() -> str:
+        async def save() -> str | None:
             await offload.learn_generation()
             request.check_between_steps("hand off")
             check_unchanged()
@@ -157,13 +157,19 @@ class Origins:
             except (InvalidStateError, StoreError):
                 offload.discard(parcel)
                 raise
+            if abandoned:  # Nobody will ever have the ticket.
+                offload.discard(parcel)
+                return None
             if not saved:
                 raise StoreError("the remote tier did not take every page; retry, or decode here")
             offload.disown(parcel)
             return ticket.hex()
 
         with self._handlers.cancelling(request):
-            ticket: str = await self._tasks.call(save)
+            try:
+                ticket: str = await self._tasks.call(save)
+            finally:
+                abandoned = True
         return ticket
 
     # Those that never queue.
@@ -172,23 +178,28 @@ class Origins:
         """An admitted child, which has yet to resume."""
         books, theirs = self._books, parent.sequence
         sequence = books.open(theirs.scope, (), [], length, length + self._room.capacity.overrun)
-        origin = WARM_UP if parent.origin is WARM_UP else FORK if theirs.filled else FILL
-        child = self.begin(sequence, origin, request_id, parent.step)
-        child.stream, child.admitted, child.reused = parent.stream, True, parent.reused
+        children: list[Request] = []  # A fork that is refused never was a request.
 
         def place() -> Outcome:
             parent.check_between_steps("fork")
             outcome = books.admit_fork(sequence, theirs, parent.promise(length))
             if outcome is DONE:
-                child.stale, child.unshared = parent.stale, parent.unshared
-                self._placements.move(child, LOADING)
+                children.append(self._child(parent, sequence, request_id))
             return outcome
 
         try:
             await self._admission.get_room(place, "a fork")
-        except BaseException as error:
-            self._handlers.end_for(child, error)
-            raise
+        finally:
+            if not children:
+                books.release(sequence)
+        return children[0]
+
+    def _child(self, parent: Request, sequence: core.Sequence, request_id: str | None) -> Request:
+        origin = WARM_UP if parent.origin is WARM_UP else FORK if parent.sequence.filled else FILL
+        child = self.begin(sequence, origin, request_id, parent.step)
+        child.stream, child.admitted, child.reused = parent.stream, True, parent.reused
+        child.stale, child.unshared = parent.stale, parent.unshared
+        self._placements.move(child, LOADING)
         return child
 
     async def probe(self, sequence: core.Sequence) -> int:

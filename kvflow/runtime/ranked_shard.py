@@ -137,13 +137,13 @@ class RankedShard:
     def failure(self) -> DeviceError | None:
         return self._dispatcher.loss
 
-    async def open(self, stack: contextlib.AsyncExitStack) -> int:
+    async def open(self, stack: contextlib.AsyncExitStack) -> tuple[int, bool]:
         """It waits for nobody: the first look-up learns the generation."""
         self._dispatcher.open()
         stack.callback(self._dispatcher.close)
         agreed = tuple(terms(self.room, self.stores.traits).items())
         self._dispatcher.send(None, "begin", self.room.shard_identity(), agreed)
-        return 0
+        return 0, False
 
     async def allocate(self, tier: int, slabs: int) -> None:
         if error := _first_error(await self._dispatcher.call("allocate", tier, slabs)):

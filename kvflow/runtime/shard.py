@@ -62,18 +62,18 @@ class LocalShard:
     def failure(self) -> DeviceError | None:
         return self._device.failure
 
-    async def open(self, stack: contextlib.AsyncExitStack) -> int:
-        """Gives `stack` all that there will be to close. Returns the stores' generation."""
+    async def open(self, stack: contextlib.AsyncExitStack) -> tuple[int, bool]:
+        """Gives `stack` all that there will be to close. Returns as `StoreChain.agree` does."""
         stack.callback(self._close_memories)
         self._device.open()
         stack.push_async_callback(self._device.aclose)
         for tier in (DEVICE, HOST):
             await self.allocate(tier, self.room.geometry(tier).slabs)
         if not self.stores.traits:
-            return 0
+            return 0, True
         await self.stores.open()
         stack.push_async_callback(self.stores.aclose)
-        return (await self.stores.agree(0))[0]
+        return await self.stores.agree(0)
 
     async def allocate(self, tier: int, slabs: int) -> None:
         """Give a tier's memory this many slabs, at the address that it has."""

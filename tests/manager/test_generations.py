@@ -182,3 +182,40 @@ async def test_a_request_that_its_caller_fills_learns_of_a_clear_first(store):
             await cache.reserve(1)
             await cache.commit([7])
             assert set(cache.page_table(0)).isdisjoint(old.page_table(0))
+
+
+async def test_a_hit_in_memory_waits_for_the_news_of_a_clear_however_slow_the_store(store):
+    async def slowly(generation, agree=store.agree):
+        await asyncio.sleep(0.15)
+        return await agree(generation)
+
+    async with worker(store) as (first, engine), worker(store) as (second, _):
+        await engine.serve(TOKENS)
+        await first.settle()
+        await second.clear()
+        store.agree = slowly
+        assert await first.probe(TOKENS) == 0
+
+
+@pytest.mark.parametrize("kind", ["disk", "remote"])
+async def test_a_fill_from_before_a_clear_is_not_shared(kind):
+    async with worker(ControlledStore(kind)) as (manager, _):
+        async with manager.create(TOKENS, prefilled=True, max_new_tokens=1) as cache:
+            await manager.clear()
+            await cache.resume()
+            await cache.reserve(1)
+            await cache.commit([1])
+        assert await manager.probe(TOKENS) == 0
+
+
+async def test_a_cancelled_hand_off_leaves_nothing_in_the_store(store):
+    async with worker(store) as (manager, engine):
+        cache = await computed(manager, engine)
+        await manager.settle()
+        store.hold("write")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(cache.hand_off(), 0.05)
+        store.release()
+        await asyncio.sleep(0.05)
+        await manager.settle()
+        assert store.pinned_keys == []

@@ -47,6 +47,22 @@ async def spilling_to_a_store(count):
             cache.finish()
 
 
+async def reserving_in_a_crowd(count):
+    store = ControlledStore("disk")
+    store.on_start = lambda write: asyncio.get_running_loop().call_later(
+        len(store.pending) / 1e4, write.complete
+    )
+    config = config_of(pages=2 * count, device=ControlledDevice(), admission="max_utilization")
+    async with checked_manager(config, stores=[store]) as manager:
+        caches = [await manager.acquire([n], max_new_tokens=20) for n in range(2 * count)]
+        for cache in caches[:count]:
+            await cache.reserve(1)
+            await cache.suspend()
+        await asyncio.gather(*(cache.reserve(20) for cache in caches[count:]))
+        for cache in caches:
+            cache.finish()
+
+
 async def draining_one_by_one(count):
     device = ControlledDevice()
     async with checked_manager(config_of(pages=count, device=device)) as manager:
@@ -98,6 +114,7 @@ async def one_wide_step(count):
     "scenario",
     [
         spilling_to_a_store,
+        reserving_in_a_crowd,
         draining_one_by_one,
         waiting_behind_the_stranded,
         asking_why,

@@ -97,12 +97,13 @@ FROM_ANOTHER_THREAD = {
     "try_resume": lambda it: it["new"].try_resume(),
     "look_up": lambda it: it["new"].look_up(),
     "advance": lambda it: run(it["batch"].advance()),
-    "upload": lambda it: it["batch"].tables(0, on_device=True),
+    "upload": lambda it: it["batch"].tables(0, on_device=True, stream="other"),
     "create": lambda it: it["manager"].create(TOKENS),
     "keep": lambda it: it["manager"].keep(TOKENS),
     "clear": lambda it: run(it["manager"].clear()),
     "close": lambda it: run(it["manager"].__aexit__()),
     "events": lambda it: it["manager"].events(),
+    "receive": lambda it: run(it["events"].receive()),
     "submit": lambda it: it["scheduler"].submit(TOKENS, max_new_tokens=1),
     "stop": lambda it: it["scheduler"].close(),
     "abort": lambda it: it["generation"].cancel(),
@@ -120,6 +121,7 @@ async def test_a_call_from_another_thread_is_refused_and_changes_nothing(call):
     ):
         parts = {"manager": manager, "scheduler": scheduler, "generation": generation}
         parts |= {"cache": cache, "new": new, "batch": manager.batch([cache])}
+        parts["events"] = manager.events()
         before = manager.stats(), scheduler.stats()
         with pytest.raises(kvflow.InvalidStateError, match="another thread"):
             await asyncio.to_thread(FROM_ANOTHER_THREAD[call], parts)
@@ -208,3 +210,30 @@ async def test_writes_that_a_lagging_store_skipped_are_counted():
             await FakeEngine(manager).serve(prompt(number, 65))
             await asyncio.sleep(0.002)
         await until(lambda: manager.stats().tiers["disk"].skipped_writes)
+
+
+async def test_a_refused_fork_changes_no_figure():
+    async with rig(pages=5) as (manager, engine), manager.request(TOKENS) as cache:
+        await engine.feed(cache, TOKENS)
+        before = manager.stats()
+        with pytest.raises(kvflow.OutOfPagesError):
+            await cache.fork()
+        assert manager.stats() == before
+
+
+async def test_a_manager_that_is_closed_while_it_opens_does_not_open(tmp_path):
+    manager = kvflow.KVCacheManager(config_of(disk_path=tmp_path, disk_size="4MiB"))
+    opening = asyncio.create_task(manager.__aenter__())
+    await asyncio.sleep(0)
+    await manager.__aexit__()
+    with pytest.raises(kvflow.ManagerClosedError):
+        await opening
+
+
+async def test_a_forward_pass_in_a_thread_may_take_its_tables_and_an_ended_cache_may_end_again():
+    async with rig() as (manager, _), manager.request(TOKENS) as cache:
+        await cache.reserve(3)
+        tables = await asyncio.to_thread(manager.batch([cache]).tables, 0, on_device=True)
+        assert np.from_dlpack(tables.lengths)[0] == 3
+        cache.finish()
+        await asyncio.to_thread(cache.cancel)
