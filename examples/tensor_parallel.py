@@ -18,9 +18,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 import kvflow
 from kvflow.integrations.transformers import model_spec
 
-RANKS, BLOCK, PAGES = 2, 16, 12
+RANKS, BLOCK, NEW_TOKENS = 2, 16, 32
 STORY = "The old lighthouse keeper climbed the stairs each night, lit the lamp, and looked out at "
-ENDINGS = ["the sea.", "the ships below.", "the storm.", "the stars, and said:"]
+ENDINGS = ["the sea, which", "the ships, which", "the storm, and", "the stars, and"]
 
 
 def config_of(model, rank, folder):
@@ -35,10 +35,10 @@ def config_of(model, rank, folder):
     )
 
 
-def attend(module, query, key, value, attention_mask, *, scaling, cache, tables, **_):
+def attend(module, query, key, value, attention_mask, *, scaling, own_kv, tables, **_):
     """This rank's heads, over the step's rows, which lie one after another."""
     query, key, value = (x[0].chunk(RANKS)[dist.get_rank()] for x in (query, key, value))
-    keys, values = cache[module.layer_idx]
+    keys, values = own_kv[module.layer_idx]
     written = torch.tensor(tables.write_slots)
     keys[written], values[written] = key.transpose(0, 1), value.transpose(0, 1)
     output = []
@@ -59,16 +59,16 @@ def attend(module, query, key, value, attention_mask, *, scaling, cache, tables,
 
 
 @torch.no_grad()
-def work(model, rank, folder, pipe):
+def work(model, rank, folder, pages, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/{os.getppid()}", world_size=RANKS, rank=rank)
     AttentionInterface.register("paged", attend)
     model.set_attn_implementation("paged")
     config = config_of(model, rank, folder)
-    shapes = [(PAGES * BLOCK, layer.kv_heads, layer.head_dim) for layer in config.model.layers]
-    cache = [(torch.zeros(shape), torch.zeros(shape)) for shape in shapes]
+    shapes = [(pages * BLOCK, layer.kv_heads, layer.head_dim) for layer in config.model.layers]
+    own_kv = [(torch.zeros(shape), torch.zeros(shape)) for shape in shapes]
     with kvflow.Runner() as run:
-        worker = run.enter(kvflow.Worker(config, rank, tensors=cache))
+        worker = run.enter(kvflow.Worker(config, rank, tensors=own_kv))
         for orders, tokens in iter(pipe.recv, None):
             worker.execute(orders)
             sampled = None
@@ -79,7 +79,7 @@ def work(model, rank, folder, pipe):
                     position_ids=torch.tensor(tables.positions)[None],
                     logits_to_keep=torch.tensor(tables.query_starts[1:]) - 1,
                     use_cache=False,
-                    cache=cache,
+                    own_kv=own_kv,
                     tables=tables,
                 ).logits
                 sampled = logits[0].argmax(-1).numpy()
@@ -88,12 +88,13 @@ def work(model, rank, folder, pipe):
     dist.destroy_process_group()
 
 
-def serve(model, folder, waves, new_tokens):
+def serve(model, folder, waves):
     """One life of the engine. Returns the generations of each wave of prompts, and statistics."""
-    ranks, pipes, workers = kvflow.Ranks(RANKS, pages=PAGES), [], []
+    pages = (len(waves[0][0]) + NEW_TOKENS) // BLOCK + 5  # For one request, and a little more.
+    ranks, pipes, workers = kvflow.Ranks(RANKS, pages=pages), [], []
     for rank in range(RANKS):
         ours, theirs = multiprocessing.Pipe()
-        arguments = model, rank, folder, theirs
+        arguments = model, rank, folder, pages, theirs
         workers.append(multiprocessing.get_context("fork").Process(target=work, args=arguments))
         workers[-1].start()
         pipes.append(ours)
@@ -119,7 +120,7 @@ def serve(model, folder, waves, new_tokens):
             manager = run.enter(kvflow.KVCacheManager(config_of(model, 0, folder), ranks=ranks))
             scheduler = run.enter(kvflow.Scheduler(manager))
             for wave in waves:
-                generations += [scheduler.submit(one, max_new_tokens=new_tokens) for one in wave]
+                generations += [scheduler.submit(one, max_new_tokens=NEW_TOKENS) for one in wave]
                 while not all(one.finish_reason for one in generations):
                     step = run(scheduler.next_step())
                     run(step.report(exchange(step)[step.samples]))
@@ -145,11 +146,11 @@ def main(argv=None):
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load {args.model}: {error}")
-    prompts, new_tokens = [tokenizer(2 * STORY + ending)["input_ids"] for ending in ENDINGS], 40
+    prompts = [tokenizer(2 * STORY + ending)["input_ids"] for ending in ENDINGS]
     try:
         with tempfile.TemporaryDirectory() as folder:
-            first, _, steps = serve(model, folder, [prompts[:1], prompts[1:]], new_tokens)
-            second, stats, _ = serve(model, folder, [prompts[:1]], new_tokens)
+            first, _, steps = serve(model, folder, [prompts[:1], prompts[1:]])
+            second, stats, _ = serve(model, folder, [prompts[:1]])
     except kvflow.KVFlowError as error:
         sys.exit(f"kvflow: {error}")
     for one in first + second:
@@ -163,7 +164,7 @@ def main(argv=None):
     if args.check:
         for one in first + second:
             ids = torch.tensor(one.prompt)[None].long()
-            options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None}
+            options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
             if model.generate(ids, **options)[0, ids.shape[1] :].tolist() != one.tokens:
                 sys.exit("check failed: a reply differs from generate's")
         if not all(seen.values()):

@@ -70,7 +70,7 @@ class Admission:
         self._newcomers: set[Request] = set()  # Those that max_waiting bounds.
         self._short: dict[Request, int] = {}  # The free slabs that each was last found to need.
         self._pumping = False
-        self._crowd = 0
+        self._crowd = self._crowd_lacks = 0  # Those in `get_room`, and the slabs that they lack.
         progress.followers.append(self.pump)
 
     @property
@@ -158,7 +158,7 @@ class Admission:
     def _make_room(self, outcome: Outcome) -> bool:
         """Start what would cure `outcome`. Returns whether to try again at once."""
         if outcome is Outcome.NO_ROOM:
-            return self._spill.make_room(self._books.shortfall)
+            return self._spill.make_room(self._books.shortfall + self._crowd_lacks)
         if self._copies.flush():
             return True
         self._offload.held_up()
@@ -167,29 +167,32 @@ class Admission:
     async def get_room(self, attempt: Callable[[], Outcome], what: str) -> None:
         """Repeat `attempt` until it is done. It waits for copies, never for another request."""
         while (outcome := attempt()) is not DONE:
-            missing = self._books.shortfall * self._room.capacity.geometry.slab_bytes
+            slabs = self._books.shortfall if outcome is Outcome.NO_ROOM else 0
             again = self._make_room(outcome)
             self._gate.check_open()  # A copy that it started may have ended every request.
             if again:
                 continue
             if outcome is Outcome.NO_ROOM and not self._spill.leaving:
+                missing = slabs * self._room.capacity.geometry.slab_bytes
                 raise OutOfPagesError(
                     f"{what} needs {format_size(missing)} more than is promised or spare; "
                     "ask for less, or release or suspend another request"
                 )
-            await self._await_change()
+            await self._await_change(slabs)
             self._gate.check_open()
         self._copies.flush()
 
-    async def _await_change(self) -> None:
+    async def _await_change(self, slabs: int) -> None:
         """Every change wakes all who wait for room, so a crowd lets several pass between tries."""
         self._crowd += 1
+        self._crowd_lacks += slabs
         try:
             await self._progress.changed.wait()
             if self._crowd > _FEW:
                 await asyncio.sleep(self._crowd * _SECONDS_PER_TRY)
         finally:
             self._crowd -= 1
+            self._crowd_lacks -= slabs
 
     def why_waiting(self, request: Request) -> WaitReason | None:
         if request.place in (LOADING, LOOKING_UP):
