@@ -64,6 +64,8 @@ def test_a_family_in_no_table_is_read_from_the_common_fields():
     new = SMALL | NEW | {"attention_bias": True, "n_shared_experts": 2, "use_mla": False}
     assert read(new).layers == (Attention(2, 32, dtype="bfloat16"),) * 2
     assert read({"model_type": "new_vl", "llm_config": new}).layers == read(new).layers
+    nameless = {key: value for key, value in new.items() if key != "model_type"}
+    assert read({"model_type": "new_vl", "text_config": nameless}).layers == read(new).layers
     latent = new | {"kv_lora_rank": 16, "qk_rope_head_dim": 4, "v_head_dim": 8}
     assert read(latent).layers == (LatentAttention(20, dtype="bfloat16"),) * 2
     mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
@@ -172,7 +174,7 @@ def test_a_small_kv_dtype_leaves_recurrent_state_alone():
         (NEW | {"is_encoder_decoder": True}, "'is_encoder_decoder' may change"),
         (NEW | {"is_causal": False}, "'is_causal' may change"),
         (NEW | {"architectures": ["NewForMaskedLM"]}, "not known to generate"),
-        (NEW | {"text_config": {"hidden_size": 8}}, "text_config has no model_type"),
+        (NEW | {"text_config": {"model_type": "llama"}}, "num_hidden_layers must be"),
         (NEW | {"text_config": SMALL, "cross_attn_every": 4}, "'cross_attn_every' may change"),
         ({"model_type": "bert"}, "is an encoder"),
         ({"kv_lora_rank": 64}, "'kv_lora_rank' may change"),

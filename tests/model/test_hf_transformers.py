@@ -96,6 +96,8 @@ MODELS = {
     "granite4_vision_text": "Granite4VisionTextModel",
     "seamless_m4t": "SeamlessM4TForTextToText",
     "seamless_m4t_v2": "SeamlessM4Tv2ForTextToText",
+    "kosmos_2_5_text_model": "Kosmos2_5TextModel",
+    "kosmos_2_text_model": "Kosmos2TextModel",
     "pop2piano": "Pop2PianoForConditionalGeneration",
     "qwen2_5_omni_text": "Qwen2_5OmniThinkerTextModel",
     "qwen3_omni_moe_text": "Qwen3OmniMoeThinkerTextModel",

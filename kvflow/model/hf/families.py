@@ -415,13 +415,15 @@ FAMILIES: Mapping[str, Family] = {
 
 # Older files of these have the text model's fields at the top.
 FLAT = ("glm4v", "qwen2_5_vl", "qwen2_vl")
-# Any model with a `text_config` is read as that. These give its type, if it names none.
+# Any model with a `text_config` is read as that. In these it may omit its type and sizes.
 WRAPPERS: Mapping[str, str] = {
     **dict.fromkeys(("idefics3", "llava", "llava_next", "smolvlm"), "llama"),
     **{name: f"{name}_text" for name in ("gemma3", "gemma3n", "gemma4", "llama4", *FLAT)},
     **{name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")},
-    "llava_onevision": "qwen2",
-    "mistral3": "mistral",
+    **dict.fromkeys(("llava_next_video", "video_llava", "vipllava"), "llama"),
+    **dict.fromkeys(("llava_onevision", "qwen2_audio"), "qwen2"),
+    **dict.fromkeys(("idefics2", "mistral3"), "mistral"),
+    **dict.fromkeys(("aya_vision", "cohere2_vision"), "cohere2"),
     "mllama": "mllama_text_model",
 }
 

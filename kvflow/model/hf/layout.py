@@ -46,6 +46,7 @@ _OTHER_SPELLINGS = {
 }
 _WINDOWED = (SLIDING, patterns.HYBRID_SLIDING, patterns.SPARSE_HISTORY, patterns.DENSE_HISTORY)
 _TEXT_SECTIONS = ("text_config", "thinker_config", "llm_config", "language_config")
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
 _GENERATORS = ("causallm", "conditionalgeneration", "lmheadmodel")
 
 
@@ -99,8 +100,12 @@ def read_layout(source: Source) -> Layout:
     top = load(source)
     wrappers, fields, model_type = _text_model(top)
     family = KNOWN.get(model_type, COMMON)
-    if family is COMMON:
-        _check_generates(top)
+    if new := family is COMMON:
+        _check_generates(fields if fields.items("architectures") else top)
+    if wrappers and wrappers[-1].word("model_type") not in WRAPPERS:
+        # Its own code may fill in what its text model leaves out, with sizes of its own.
+        sure = {key: value for key, value in family.defaults.items() if key not in _SIZES}
+        family = family.but(defaults=sure)
     fields = fields.completed(family.defaults, family.aliases)
     fields = fields.overridden(family.derived(fields))
     cross = family.cross(fields) or (bool(wrappers) and top.word("model_type") in COMPOSITES)
@@ -116,7 +121,7 @@ def read_layout(source: Source) -> Layout:
     encoded = None
     if cross and family.encoder_limit:
         encoded = fields.count_or_none(family.encoder_limit, MAX_TOKENS)
-    screen(fields, family.harmless, new=family is COMMON)
+    screen(fields, family.harmless, new=new)
     for wrapper in wrappers:
         screen_wrapper(wrapper)
     # A wrapper's dtype comes first: transformers loads its text model in that.
@@ -146,8 +151,6 @@ def _text_model(top: Fields) -> tuple[list[Fields], Fields, str]:
         wrappers.append(fields)
         fields = fields.section(key)
         model_type = fields.word("model_type") or WRAPPERS.get(model_type, "")
-        if not model_type:
-            raise wrappers[-1].error(key, f"{key} has no model_type; add the text model's")
     return wrappers, fields, model_type
 
 

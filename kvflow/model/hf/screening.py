@@ -36,6 +36,7 @@ _SUSPECT_IF_NEW = _words(
     "qk rank local global hybrid channels memory mem steps cycles codebooks? landmarks? sinks?"
 )
 _UNDERSTOOD = {
+    *("kv_cache_scheme", "kv_cache_quant_algo"),
     *("use_cache", "cache_implementation", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
     *("sliding_window", "use_sliding_window", "max_window_layers", "cross_attention_hidden_size"),
     *("sliding_window_pattern", "_sliding_window_pattern", "dual_chunk_attention_config"),
