@@ -76,6 +76,10 @@ class StoreChain:
         for outgoing in self._passage.outbox.find(keys):
             found[outgoing.rows] = True
         for link in self._links:
+            if not (
+                link.agreement.holds or (self._passage.is_open and await link.agreement.renew())
+            ):
+                continue
             wanted = link.without_stuck(keys, ~found)
             if (count := np.count_nonzero(wanted)) and self._loads.is_readable(link):
                 rows = wanted if count < len(keys) else slice(None)
@@ -122,12 +126,15 @@ class StoreChain:
 
         Returns the highest generation, and whether every store answered. Each answer was asked
         for after this call began. Only a shared store, or a record to write, makes it yield.
+        A store that does not answer serves and takes no prefix until it does.
         """
         if not self._passage.is_open:
             return generation, False
-        asked = [link.agree_soon(generation) for link in self._links if link.traits.shared]
-        answers = [await link.agree(generation) for link in self._links if not link.traits.shared]
-        answers += [await asyncio.shield(answer) for answer in asked]
+        asked = [link.agreement.tell_soon(generation) for link in self._links if link.traits.shared]
+        answers = [
+            await link.agreement.tell(generation) for link in self._links if not link.traits.shared
+        ]
+        answers += [await answer for answer in asked]
         return max([generation, *filter(None, answers)]), None not in answers
 
     async def clear(self) -> None:
@@ -171,8 +178,8 @@ class StoreChain:
         if running := [task for link in self._links for task in link.tasks]:
             with contextlib.suppress(TimeoutError):
                 await within(self._timeout, lambda: asyncio.wait(running))
-            for link in self._links:
-                link.cancel()
+        for link in self._links:
+            link.cancel()
         try:
             self._passage.close()
         finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import itertools
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from kvflow._native import disk as native
 from kvflow.stores.store import GENERATIONS, Keys, Mask, Numbers, Pages
 
 _NAMES_PER_CALL = 1024
+_FRESH_SECONDS = 10.0
 _NO_NUMBERS = np.zeros(0, np.uint64)
 
 
@@ -126,8 +128,8 @@ class Store(abc.ABC):
     def agree(self, namespace: str, generation: int) -> int:
         """Record the namespace's generation if this one is higher, and return the higher.
 
-        As it is, the record is a value like any other, in the namespace `generations`. Make this
-        atomic if you can: of two processes that clear at one instant, the lower may write last.
+        As it is, the record is a value like any other, in the namespace `generations`; never evict
+        it. Make this atomic if you can: of two clears at one instant, the lower may write last.
         """
         key = np.frombuffer(bytes.fromhex(namespace).ljust(32, b"\0"), np.uint8).reshape(1, 32)
         record = np.zeros(1, "<u8")
@@ -135,8 +137,13 @@ class Store(abc.ABC):
         memory = np.empty(8 + native.SEAL_BYTES, np.uint8)
 
         def recorded() -> int:
-            verified = read_sealed(self, StoreBatch("generations", key), page, memory)[0]
-            return int(record[0]) if verified and record[0] < GENERATIONS else 0
+            batch = StoreBatch("generations", key)
+            if read_sealed(self, batch, page, memory)[0] and record[0] < GENERATIONS:
+                return int(record[0])
+            # What cannot be read may be higher than anything but a clear of this very moment.
+            if any(self.contains(batch)) and generation < (time.time() - _FRESH_SECONDS) * 1e6:
+                raise OSError("the store's generation cannot be read; a clear writes a new one")
+            return 0
 
         for attempt in range(3):
             if (found := recorded()) >= generation:

@@ -13,6 +13,7 @@ import numpy as np
 
 from kvflow._native.disk import Permit
 from kvflow.log import log
+from kvflow.stores.agreement import Agreement
 from kvflow.stores.backoff import Backoff
 from kvflow.stores.deadlines import Deadlines, within
 from kvflow.stores.staging import Lease
@@ -87,34 +88,30 @@ class Operation:
     channel: Channel
     grace: float
     lease: Lease | None
-    outcome: asyncio.Future[Mask | None] = attrs.Factory(
-        lambda: asyncio.get_running_loop().create_future()
-    )
-    """None if it was given up. Await `result`, which a cancel does not spoil for others."""
+    ended: bool = False
     abandoned: bool = False
+    _succeeded: Mask | None = None
+    _woken: asyncio.Event = attrs.Factory(asyncio.Event)
+
+    def end(self, succeeded: Mask | None) -> None:
+        """None if it is given up."""
+        self.ended, self.abandoned, self._succeeded = True, succeeded is None, succeeded
+        self._woken.set()
 
     async def result(self) -> Mask:
-        outcome = await (self.outcome if self.outcome.done() else asyncio.shield(self.outcome))
-        return np.zeros(len(self.pages), np.bool_) if outcome is None else outcome
+        while not self.ended:
+            self._woken.clear()
+            await self._woken.wait()
+        return np.zeros(len(self.pages), np.bool_) if self._succeeded is None else self._succeeded
 
     async def is_late(self, seconds: float) -> bool:
         """Wait for its end, or for this much silence."""
-        woken = asyncio.Event()
-        self.outcome.add_done_callback(lambda _: woken.set())
-        number = self.channel.deadlines.start(seconds + self.grace, woken.set)
+        number = self.channel.deadlines.start(seconds + self.grace, self._woken.set)
         try:
-            await woken.wait()
+            await self._woken.wait()
         finally:
             self.channel.deadlines.end(number)
-        return not self.outcome.done()
-
-
-@attrs.define
-class _Round:
-    """The callers of `agree` who share one request."""
-
-    generation: int
-    answer: asyncio.Future[int | None]
+        return not self.ended
 
 
 class Link:
@@ -130,13 +127,13 @@ class Link:
         self._operations: set[Operation] = set()
         self._timeout = timeout
         self._errors = 0
+        self._closed = False
         self._usage = StoreUsage()
         self._stuck_keys: set[bytes] = set()
         self._questions = Deadlines(timeout)
         self._lookups = Backoff()
+        self.agreement = Agreement(self._ask_generation, self.traits.shared, timeout)
         self._agreements = Backoff()
-        self._next_round: _Round | None = None
-        self._agreeing = False
 
     def accepts(self, channel: Channel, staging_size: int) -> bool:
         """False while backed off, or while hung I/O holds half of the staging."""
@@ -182,7 +179,7 @@ class Link:
         return bool(await self._ask(ask, self._lookups))
 
     def switch(self, namespace: bytes) -> None:
-        self._refuse_next_round()  # Its generation is the old namespace's.
+        self.agreement.begin_anew()
         try:
             self.store.switch(namespace)
         except Exception:
@@ -193,27 +190,6 @@ class Link:
             self.store.touch(keys, ranks)
         except Exception:
             self._errors += 1
-
-    async def agree(self, generation: int) -> int | None:
-        """The store's generation, once it is at least this one. None if it does not answer."""
-
-        async def ask() -> int | None:
-            recorded = await self.store.agree(generation)
-            if recorded is not None and not 0 <= (recorded := int(recorded)) < GENERATIONS:
-                raise ValueError("no generation")
-            return recorded
-
-        return None if self._agreements.paused(_now()) else await self._ask(ask, self._agreements)
-
-    def agree_soon(self, generation: int) -> asyncio.Future[int | None]:
-        """`agree`, by a request that has yet to be sent, and which other callers may share."""
-        if self._next_round is None:
-            self._next_round = _Round(0, asyncio.get_running_loop().create_future())
-        self._next_round.generation = max(self._next_round.generation, generation)
-        if not self._agreeing:
-            self._agreeing = True
-            self._spawn(self._run_rounds()).add_done_callback(self._end_rounds)
-        return self._next_round.answer
 
     def start(
         self,
@@ -255,10 +231,9 @@ class Link:
 
     def abandon(self, operation: Operation) -> None:
         """Wait for it no longer. Pages that it had in place are their owner's again."""
-        if operation.outcome.done():
+        if operation.ended:
             return
         pages, channel = operation.pages, operation.channel
-        operation.abandoned = True
         channel.add_running(-operation.size)
         if pages.permit is not None:
             pages.permit.revoke()
@@ -267,7 +242,7 @@ class Link:
             channel.abandoned_bytes += operation.size
             if channel is self.reads and len(pages) == 1:
                 self._stuck_keys.add(pages.keys.tobytes())
-        operation.outcome.set_result(None)
+        operation.end(None)
 
     def cancel(self) -> None:
         """Give up whatever is running. A thread may go on using its staging, so that is kept."""
@@ -275,8 +250,11 @@ class Link:
             self.abandon(operation)
         for task in self.tasks:
             task.cancel()
+        self.agreement.close()
 
     async def aclose(self, patience: float) -> None:
+        self.counters()
+        self._closed = True  # A closed store reports zeros, and no counter may go down.
         try:
             await within(patience, self.store.aclose)
         except Exception as error:
@@ -288,7 +266,8 @@ class Link:
 
     def counters(self) -> StoreCounters:
         try:
-            self._usage = _checked_usage(self.store.usage())
+            if not self._closed:
+                self._usage = _checked_usage(self.store.usage())
         except Exception:
             self._errors += 1
         return StoreCounters(
@@ -301,11 +280,14 @@ class Link:
             skipped_writes=self.skipped_writes,
         )
 
-    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
-        task = asyncio.ensure_future(work)
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)
-        return task
+    async def _ask_generation(self, generation: int) -> int | None:
+        async def ask() -> int | None:
+            recorded = await self.store.agree(generation)
+            if recorded is not None and not 0 <= (recorded := int(recorded)) < GENERATIONS:
+                raise ValueError("no generation")
+            return recorded
+
+        return None if self._agreements.paused(_now()) else await self._ask(ask, self._agreements)
 
     async def _ask(self, call: Callable[[], Awaitable[T]], backoff: Backoff) -> T | None:
         try:
@@ -321,28 +303,6 @@ class Link:
             return None
         backoff.succeed()
         return answer
-
-    async def _run_rounds(self) -> None:
-        while (current := self._next_round) is not None:
-            self._next_round, answer = None, None
-            began = _now()
-            try:
-                answer = await self.agree(current.generation)
-            finally:
-                current.answer.set_result(answer)
-            if answer is None and _now() - began >= self._timeout:
-                self._refuse_next_round()  # Its callers have waited through that silence too.
-        self._agreeing = False
-
-    def _end_rounds(self, task: asyncio.Task[None]) -> None:
-        if task.cancelled():
-            self._agreeing = False
-            self._refuse_next_round()
-
-    def _refuse_next_round(self) -> None:
-        waiting, self._next_round = self._next_round, None
-        if waiting is not None:
-            waiting.answer.set_result(None)
 
     def _begin(
         self,
@@ -391,7 +351,7 @@ class Link:
                 self._stuck_keys.discard(pages.keys.tobytes())
         else:
             channel.add_running(-operation.size)
-            operation.outcome.set_result(succeeded)
+            operation.end(succeeded)
         if operation.lease is not None:
             operation.lease.release()
 

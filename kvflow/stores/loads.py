@@ -29,6 +29,8 @@ class Loads:
     async def load(self, pages: MemoryPages) -> NDArray[np.uint8]:
         sources = await self._load_outgoing(pages)
         for index, link in enumerate(self._links):
+            if not (link.agreement.holds or link.traits.pins):  # Pinned pages outlive a clear.
+                continue
             wanted = link.without_stuck(pages.keys, sources == 0)
             # Asking first costs a round trip, unless the index is in memory.
             if link.traits.instant and (held := await link.contains(pages.keys)) is not None:
@@ -99,7 +101,7 @@ class Loads:
         """While a piece is late, read its pages one by one: a page that hangs costs only itself."""
         stalls = 0
         for row in range(len(pages)):
-            answered = whole.outcome.done() and not whole.abandoned
+            answered = whole.ended and not whole.abandoned
             if stalls == 2 or answered or not self.is_readable(link):
                 return
             page = pages[row : row + 1]

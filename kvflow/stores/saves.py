@@ -102,6 +102,9 @@ class Saves:
 
     async def _lacking(self, link: Link, save: Save, stored: Mask) -> Mask | None:
         """The pages to write, if there are any."""
+        if not (link.agreement.holds or (save.pinned and link.traits.pins)):
+            link.skipped_writes += len(stored)
+            return None
         if save.pinned:
             # The write is what pins a page, so even one that is stored goes through it.
             return np.ones_like(stored)

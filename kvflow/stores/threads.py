@@ -10,7 +10,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -56,10 +56,7 @@ class Workers:
         try:
             result = None if future.cancelled() else call(*arguments)
         except BaseException as raised:
-            error = RuntimeError(f"{type(raised).__name__} was raised")
-            # The others, such as SystemExit and StopIteration, would do harm in the event loop.
-            if isinstance(raised, Exception) and not isinstance(raised, StopIteration):
-                error = raised
+            error = _harmless(raised)
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             future.get_loop().call_soon_threadsafe(self._deliver, future, result, error)
         return True
@@ -68,6 +65,13 @@ class Workers:
         self.unfinished -= 1
         if not future.done():
             future.set_result(result) if error is None else future.set_exception(error)
+
+
+def _harmless(error: BaseException) -> Exception:
+    """As they are, some would cancel the caller, never reach it, or end the event loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
+        return error
+    return RuntimeError(f"{type(error).__name__} was raised")
 
 
 def _start_thread(call: Callable[[], T]) -> Future[T]:
@@ -79,7 +83,7 @@ def _start_thread(call: Callable[[], T]) -> Future[T]:
         try:
             future.set_result(call())
         except BaseException as error:
-            future.set_exception(error)
+            future.set_exception(_harmless(error))
 
     threading.Thread(target=run, name="kvflow-store", daemon=True).start()
     return future

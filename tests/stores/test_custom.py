@@ -1,6 +1,9 @@
 import asyncio
+import concurrent.futures
+import contextlib
 import random
 import threading
+import time
 
 import pytest
 import servers
@@ -149,3 +152,30 @@ async def test_it_is_opened_for_its_first_manager_and_closed_after_its_last():
 def test_what_is_no_list_of_distinct_stores_is_refused(stores):
     with pytest.raises(kvflow.ConfigError, match="store"):
         kvflow.Config(MODEL, stores=stores)
+
+
+@pytest.mark.parametrize("method", ["open", "clear", "close", "contains", "write"])
+@pytest.mark.parametrize("error", [concurrent.futures.CancelledError, SystemExit, StopIteration])
+async def test_nothing_that_it_raises_is_more_than_a_store_error(method, error):
+    def fail(*_):
+        calls.append(method)
+        raise error
+
+    store, calls = DictStore(), []
+    setattr(store, method, fail)
+    with contextlib.suppress(kvflow.StoreError):
+        async with asyncio.timeout(20), manager_of(store) as manager:
+            await FakeEngine(manager).serve(PROMPT)
+            await manager.clear()
+    assert calls
+
+
+def test_a_record_that_cannot_be_read_is_not_taken_for_none():
+    store, namespace = DictStore(), "ab" * 16
+    assert [store.agree(namespace, 0), store.agree(namespace, 7)] == [0, 7]
+    store.values = dict.fromkeys(store.values, b"damaged")
+    for generation in (0, 3):
+        with pytest.raises(OSError, match="cannot be read"):
+            store.agree(namespace, generation)
+    now = time.time_ns() // 1000
+    assert store.agree(namespace, now) == now

@@ -144,9 +144,36 @@ async def test_a_switch_changes_the_pages_and_the_generation_but_for_pinned_page
         await save(chain, [2], pinned=True)
         await chain.agree(5)
         await chain.switch(OTHER_NAMESPACE)
-        await save(chain, [3])
-        assert (await load(chain, [1, 2, 3]), await chain.agree(0)) == ([0, 1, 1], (0, True))
+        assert (await load(chain, [1, 2]), await chain.agree(0)) == ([0, 1], (0, True))
+        assert await save(chain, [3]) == [True]
         await chain.clear()
         await chain.discard(keys_of([2]))
         await chain.switch(NAMESPACE)
         assert (await load(chain, [1, 2, 3]), await chain.agree(0)) == ([1, 0, 0], (5, True))
+
+
+@pytest.mark.parametrize("name", ["disk", "remote"])
+async def test_a_store_whose_generation_is_unknown_serves_and_takes_nothing(name):
+    store = ControlledStore(name)
+    async with running(store) as (chain, _):
+        await save(chain, [1])
+    await store.agree(9)
+    async with running(store) as (chain, _):
+        store.down = True
+        assert await chain.agree(0) == (0, False)
+        store.down = False
+        assert not await chain.lookup(keys_of([1]))
+        assert await save(chain, [2]) == [False]
+        assert [await chain.agree(0), await chain.agree(9)] == [(9, True)] * 2
+        assert await chain.lookup(keys_of([1]))
+
+
+async def test_a_store_that_is_back_serves_the_first_look_up():
+    store = ControlledStore("remote")
+    async with running(store) as (chain, _):
+        await save(chain, [1])
+        store.down = True
+        await chain.agree(0)
+        store.down = False
+        assert await load(chain, [1]) == [0]
+        assert await chain.lookup(keys_of([1]))

@@ -105,6 +105,7 @@ async def test_more_than_the_staging_holds_goes_down_and_comes_back(tmp_path):
         assert counters.bytes_read == counters.bytes_written == sum(sizes)
         assert min(counters.read_seconds, counters.write_seconds) > 0
         assert (counters.errors, counters.usage.pages) == (0, 60)
+    assert stores.counters()["disk"] == counters
     with pytest.raises(DeviceError, match="closed"):
         device.host_memory[0].view(0, (1,), (1,), "uint8")
 
