@@ -84,7 +84,7 @@ class KVCacheManager:
         self._tasks = tasks = Tasks(gate.fail)
         clock = Clock(room.books)
         self._retention = Retention(room.books, config.tokens_per_block, tasks)
-        self._generations = generations = Generations(shard, tasks)
+        self._generations = generations = Generations(shard.stores, tasks)
         generations.on_change.append(self._retention.clear)
         gate.on_shut.append(lambda *_: self._retention.clear())
         self._copies = copies = Copies(room, shard, gate, clock, progress)
@@ -313,7 +313,7 @@ class KVCacheManager:
         self._gate.check()
         self._generations.advance()
         if self._offload.traits:
-            await self._tasks.call(self._offload.clear)
+            await self._tasks.call(self._generations.clear_stores)
 
     async def set_revision(self, revision: str) -> None:
         """The weights have changed: share only with managers whose model has this revision."""

@@ -123,7 +123,7 @@ def _memory_tier(room: Room, copies: Copies, tier: int, reused: int) -> TierStat
     )
 
 
-def _store_tier(counted: StoreCounters, held: int, reused: int, unwritten: int) -> TierStats:
+def store_tier(counted: StoreCounters, held: int, reused: int, unwritten: int) -> TierStats:
     return TierStats(
         **attrs.asdict(attrs.evolve(counted.usage, errors=counted.errors)),
         pages_in_use=held,
@@ -149,7 +149,7 @@ def collect(room: Room, copies: Copies, offload: Offload, totals: Totals, waitin
     }
     for store, (name, counted) in enumerate(offload.counters().items()):
         held, unwritten = offload.pages_held[store], room.books.skipped_writes
-        tiers[name] = _store_tier(counted, held, in_stores[store], unwritten)
+        tiers[name] = store_tier(counted, held, in_stores[store], unwritten)
     return Stats(
         requests=totals.requests,
         prompt_tokens=totals.prompt_tokens,

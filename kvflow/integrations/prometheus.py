@@ -32,7 +32,7 @@ _OF_MANAGER = (
     ("waits_total", "waits", "Waits in the admission queue."),
     ("wait_seconds_total", "wait_seconds", "Time spent in the admission queue."),
 )
-_OF_TIER = (
+OF_TIER = (
     ("capacity_bytes", "capacity_bytes", "The tier's size."),
     ("used_bytes", "used_bytes", "Bytes in use or cached."),
     ("pages", "pages", "Pages in use or cached."),
@@ -132,7 +132,7 @@ class Collector(registry.Collector):
         ]
         for name, field, help in _OF_MANAGER:
             yield self._metric(name, help, [({}, getattr(stats, field))])
-        for name, field, help in _OF_TIER:
+        for name, field, help in OF_TIER:
             yield self._metric(f"tier_{name}", help, [(k, getattr(v, field)) for k, v in tiers])
         for name, field, help in _OF_GROUP:
             yield self._metric(f"group_{name}", help, [(k, getattr(v, field)) for k, v in groups])

@@ -14,16 +14,17 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kvflow.errors import StoreError
 from kvflow.log import log
-from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Tasks, detach
 from kvflow.stores.backoff import pauses
+from kvflow.stores.chain import StoreChain
 from kvflow.stores.store import Keys
 
 
 class Generations:
-    def __init__(self, shard: Shard, tasks: Tasks) -> None:
-        self._stores, self._tasks = shard.stores, tasks
+    def __init__(self, stores: StoreChain, tasks: Tasks) -> None:
+        self._stores, self._tasks = stores, tasks
         self.current = 0
         self.changes = 0
         """How often all pages so far have been put out of reach."""
@@ -76,6 +77,19 @@ class Generations:
             log.info("another process has cleared the cache")
             # One with a faster clock may have cleared first, which must not hide our own clear.
             self._adopt(highest if recorded and self.recorded else highest + 1)
+
+    async def clear_stores(self) -> None:
+        """After `advance`: record the new generation, and free the room that older ones take."""
+        await self.agree()
+        self.insist()
+        await self._stores.clear()
+        if not self.recorded:
+            await self.agree()
+        if not self.recorded:
+            raise StoreError(
+                "a store did not answer, so other processes do not know of this clear yet. It "
+                "holds here, and reaches them once the store is back; clear again to wait for that"
+            )
 
     def insist(self) -> None:
         """Go on telling the stores that were down, in the background."""

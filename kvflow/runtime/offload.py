@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflow._native import core
-from kvflow.errors import StoreError
 from kvflow.layout.page_map import Slots
 from kvflow.runtime.copies import Copies
 from kvflow.runtime.generations import Generations
@@ -45,7 +44,7 @@ class Parcel:
     """Set while it is this manager's to discard."""
 
 
-def _ranks(seconds: NDArray[np.float64] | float, depths: Numbers) -> Numbers:
+def ranks_of(seconds: NDArray[np.float64] | float, depths: Numbers) -> Numbers:
     """Older first, and within one use the tail first."""
     last = (1 << _DEPTH_BITS) - 1
     milliseconds = np.asarray(np.multiply(seconds, 1000), dtype=np.uint64)
@@ -160,25 +159,11 @@ class Offload:
             groups, now = self._groups, self._clock.wall_epoch + self._books.now
             depths = np.arange(len(keys), dtype=np.uint64) // np.uint64(groups) + np.uint64(1)
             lags = self._books.disk_lags(sequence, len(keys) // groups).repeat(groups)
-            self._stores.touch(self._generations.keys(keys), _ranks(now - lags, depths))
+            self._stores.touch(self._generations.keys(keys), ranks_of(now - lags, depths))
         if sequence.encoder_length and not sequence.needs_encoder:
             keys = self._generations.keys(self._books.encoder_keys(sequence))
             now = self._clock.wall_epoch + self._books.now
-            self._stores.touch(keys, _ranks(now, np.zeros(len(keys), np.uint64)))
-
-    async def clear(self) -> None:
-        """Record the new generation, and then free the room that older ones take."""
-        generations = self._generations
-        await generations.agree()
-        generations.insist()
-        await self._stores.clear()
-        if not generations.recorded:
-            await generations.agree()
-        if not generations.recorded:
-            raise StoreError(
-                "a store did not answer, so other processes do not know of this clear yet. It "
-                "holds here, and reaches them once the store is back; clear again to wait for that"
-            )
+            self._stores.touch(keys, ranks_of(now, np.zeros(len(keys), np.uint64)))
 
     # Parcels.
 
@@ -206,7 +191,7 @@ class Offload:
         await detach()
         saved = await self._stores.save(
             self._shard.pages(keys, slots, DEVICE),
-            _ranks(time.time(), np.zeros(len(keys), np.uint64)),
+            ranks_of(time.time(), np.zeros(len(keys), np.uint64)),
             on_host=False,
             staged=partial(self._staged, ticket),
             pinned=True,
@@ -269,7 +254,7 @@ class Offload:
             self._start_writer()
             await self._stores.save(
                 self._shard.pages(self._generations.keys(keys), slots, tier),
-                _ranks(self._clock.wall_epoch + used_at, depths),
+                ranks_of(self._clock.wall_epoch + used_at, depths),
                 on_host=tier == HOST,
                 staged=partial(self._staged, ticket),
             )
