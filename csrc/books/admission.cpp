@@ -289,7 +289,8 @@ void Admission::keep_loaded(Sequence& sequence, std::span<const bool> loaded) {
 void Admission::arrive(Sequence& sequence, bool filled) {
   sequences.unpin_on_host(sequence);
   sequence.filled |= filled;
-  sequence.snapshot_due = layout.has_state() && !sequence.to_load.empty();
+  sequence.snapshot_due =
+      layout.has_state() && (!sequence.to_load.empty() || sequence.reused[kHost]);
   sequence.to_load.clear();
   publisher.publish_encoder(sequence);
   publisher.publish_blocks(sequence);

@@ -2,8 +2,7 @@
 
 #include <ranges>
 
-#include "eviction/adaptive.h"
-#include "eviction/lru.h"
+#include "eviction/eviction.h"
 
 namespace kvflow {
 
@@ -11,10 +10,13 @@ Books::Books(const Settings& settings)
     : layout(settings.block_tokens, settings.extra_tokens, settings.groups),
       pages(layout, settings.device, settings.host, settings.stores, settings.zeroing),
       allocator(pages, transfers, settings.write_ahead_bytes) {
-  if (settings.eviction == "adaptive")
-    pages.policy = std::make_unique<Adaptive>(pages);
-  else
-    pages.policy = std::make_unique<Lru>(pages);
+  auto find = [this](const Sequence& sequence) {
+    Hit hit = match(pages, sequence, sequence.known() - 1);
+    hit.path.resize(std::min<size_t>(hit.path.size(), hit.tokens / layout.block_tokens));
+    if (hit.partial != kNoNode) hit.path.push_back(hit.partial);
+    return CachedPrefix{hit.tokens, std::move(hit.path)};
+  };
+  pages.policy = std::make_unique<Eviction>(pages, settings.eviction == "adaptive", find);
 }
 
 void Books::release(Sequence& sequence) {

@@ -118,7 +118,9 @@ void Publisher::take_snapshot(Sequence& sequence) {
   if (sequence.snapshots.empty() || sequence.snapshots.back() != node)
     sequence.snapshots.push_back(node);
   for (int group : layout.state_groups) {
-    if (pages.tree.page(node, group) != kNoPage) continue;
+    // One that many prompts resume from is taken again, or each would read it from the host.
+    const PageId taken = pages.tree.page(node, group);
+    if (taken != kNoPage && (pages[taken].on_device() || pages.tree[node].children < 2)) continue;
     std::vector<PageId> fresh;
     if (!allocator.allocate({&group, 1}, fresh, false)) {
       sequence.snapshot_due = true;

@@ -24,6 +24,7 @@ std::shared_ptr<Sequence> Sequences::open(std::string scope, std::vector<Token> 
   sequence->max_committed = max_committed;
   sequence->max_reserved = max_reserved;
   sequence->holdings.resize(layout.size());
+  pages.policy->opened(*sequence);
   return all.emplace_back(std::move(sequence));
 }
 
@@ -151,6 +152,7 @@ void Sequences::restart(Sequence& sequence) {
 void Sequences::close(Sequence& sequence) {
   sequence.open = sequence.running = false;
   vacate(sequence);
+  pages.policy->closed(sequence);
   pages.tree.marks.release(
       Tokens(sequence.tokens).first(std::min(sequence.prompt_length, sequence.known())));
   // The caller may keep its handle for long after.

@@ -1,106 +1,65 @@
-// The adaptive eviction policy: each page is due at some epoch, and the earliest goes first.
+// The adaptive policy: the run of blocks that is worth least at its present age goes first.
 #pragma once
 
-#include <map>
-#include <optional>
-
-#include "eviction/forecast.h"
+#include "eviction/disk_lags.h"
 #include "pages/directory.h"
 
 namespace kvflow {
 
-// A value for each page, zero at first. It takes no memory in a tier that is switched off.
-template <class T>
-class PerPage {
- public:
-  T& operator[](PageId id) {
-    if (id >= end_) grow(id);
-    return values_[id];
-  }
-  void reset(PageId id) {
-    if (id < end_) values_[id] = {};
-  }
-
- private:
-  [[gnu::noinline]] void grow(PageId id) {
-    PageId end{static_cast<uint32_t>(id) + 256};
-    values_.cover(end);
-    std::fill(values_.row(end_), values_.row(end), T{});
-    end_ = end;
-  }
-
-  Table<PageId, T> values_;
-  PageId end_{};
-};
-
-class Adaptive final : public EvictionPolicy {
+class Adaptive {
  public:
   explicit Adaptive(PageDirectory& pages);
 
-  void insert(PageId id, Tier tier) override;
-  void erase(PageId id, Tier tier) override;
-  PageId victim(Tier tier) override {
-    const Queues& queues = orders_[tier].queues;
-    return queues.empty() ? kNoPage : queues.begin()->second.front;
-  }
+  void insert(PageId id, Tier tier) { file(id, tier, homes_[id]); }
+  void erase(PageId id, Tier tier);
+  PageId victim(Tier tier);
+  // Puts `id` at the back of `other`'s run.
+  void move_behind(PageId id, PageId other, Tier tier);
 
-  void allocated(std::span<const PageId> ids) override;
-  void arrived(Sequence& sequence) override;
-  void published(const Sequence& sequence, BlockRange blocks) override;
-  void snapshot_taken(const Sequence& sequence, PageId id) override;
-  void went_stale(const Sequence& sequence, int group, BlockRange blocks) override;
-  void leaving(Sequence& sequence) override;
+  void allocated(std::span<const PageId> ids);
+  void arrived(const Sequence& sequence);
+  // `resume_points` are pages that it no longer holds, and that are about to be ranked anew.
+  void leaving(const Sequence& sequence, std::span<const PageId> resume_points);
 
-  void set_disk_bytes(int64_t bytes) override { disk_bytes_ = bytes; }
-  float block_lag(const Sequence& sequence, int block) const override {
-    return follows(kDisk, sequence) ? visit_of(sequence, kDisk).at(block).lag : 0;
-  }
-  float page_lag(PageId id) override { return disk_bytes_ ? lags_[id] : 0; }
+  DiskLags disk;
 
  private:
-  static constexpr int kDisk = kTiers;
+  static constexpr int kGrades = 1024;
+  using ShelfId = uint32_t;
+  // The pages that running requests have let go of go last, and those of forgotten runs first.
+  static constexpr ShelfId kRunning = 0, kForgotten = 1;
 
-  // A page's standing in one tier.
-  struct Term {
-    uint32_t due : 31;
-    uint32_t discounted : 1;
-    uint32_t filed;  // The epoch under which it is queued.
+  // A run's unused pages. In each tier, shelves that have any are queued by grade.
+  struct Shelf {
+    Queue<PageId> pages[kTiers];
+    Links<ShelfId> links[kTiers];
+    uint16_t grade;
+    float yield;  // Log2 of the share of its bytes that are not there only to resume from.
   };
-
-  // The lowest priority first, then the earliest epoch, then the least recently used.
-  using Queues = std::map<uint64_t, Queue<PageId>>;
   struct Order {
-    Queues queues;
-    Queues::iterator latest = queues.end();  // Pages come and go in runs.
-  };
-  struct Visits : PolicyNotes {
-    Visit by_tier[kDisk + 1];
+    LazyTable<PageId, ShelfId> filed;
+    std::array<Queue<ShelfId>, kGrades> grades;
+    int lowest = kGrades;  // No grade below it has a shelf.
   };
 
-  static Visit& visit_of(const Sequence& sequence, int tier) {
-    return static_cast<Visits&>(*sequence.notes).by_tier[tier];
-  }
-  Queues::iterator queue(PageId id, Tier tier);
-  int64_t tier_bytes(int tier) const;
-  Room room(int tier) const;
-  bool follows(int tier, const Sequence& sequence) const {
-    return forecasts_[tier] && sequence.notes && !visit_of(sequence, tier).stretches.empty();
-  }
-  void extend(int tier, PageId id, uint32_t due, bool discounted);
-  void rate_snapshot(const Sequence& sequence, size_t index);
-  int snapshot_discount(int blocks_saved);
+  ShelfId& shelf_of(RunId run) { return shelf_ids_[run - history_.first()]; }
+  ShelfId spare_shelf();
+  int grade(const Run& run, float yield) const;
+  void queue(ShelfId id, Tier tier);
+  void unqueue(ShelfId id, Tier tier);
+  void regrade(RunId run);
+  void file(PageId id, Tier tier, ShelfId shelf);
 
   PageDirectory& pages_;
-  const Layout& layout_;
-  const int block_tokens_;
-  int full_group_ = -1;
-  int64_t full_bytes_ = 0, window_bytes_ = 0, state_bytes_ = 0;  // Of one block, or one snapshot.
-  int64_t disk_bytes_ = 0;
-  float mean_snapshot_blocks_ = 0;
-  std::optional<Forecast> forecasts_[kTiers + 1];
+  History history_;
+  Table<ShelfId, Shelf> shelves_;
+  ShelfId shelf_end_ = kForgotten + 1;
+  std::deque<ShelfId> shelf_ids_;  // Of each run in the history.
+  LazyTable<PageId, ShelfId> homes_;
   Order orders_[kTiers];
-  PerPage<Term> terms_[kTiers];
-  PerPage<float> lags_;
+
+  // The bytes of one block, and of what a hit needs besides its blocks.
+  float block_bytes_ = 0, resume_bytes_ = 0;
 };
 
 }  // namespace kvflow

@@ -1,4 +1,4 @@
-// All that the books tell an eviction policy, and all that they ask it. The policies are in
+// All that the books tell an eviction policy, and all that they ask it. The policy is in
 // csrc/eviction.
 #pragma once
 
@@ -19,17 +19,19 @@ class EvictionPolicy {
 
   // What happens to requests. Each call comes before the pages concerned are unpinned, and a
   // policy may keep what it learns in `Sequence::notes`.
-  virtual void allocated(std::span<const PageId>) {}  // Their ids may have been others'.
-  virtual void arrived(Sequence&) {}                  // With a hit, or a miss.
-  virtual void published(const Sequence&, BlockRange) {}
-  virtual void snapshot_taken(const Sequence&, PageId) {}
-  virtual void went_stale(const Sequence&, int /*group*/, BlockRange) {}
-  virtual void leaving(Sequence&) {}  // The device.
+  virtual void allocated(std::span<const PageId> ids) = 0;  // They may have been others' ids.
+  virtual void opened(Sequence& sequence) = 0;
+  virtual void arrived(Sequence& sequence) = 0;  // With a hit, or a miss.
+  virtual void published(const Sequence& sequence, BlockRange blocks) = 0;
+  virtual void snapshot_taken(const Sequence& sequence, PageId id) = 0;
+  virtual void went_stale(const Sequence& sequence, int group, BlockRange blocks) = 0;
+  virtual void leaving(Sequence& sequence) = 0;       // The device.
+  virtual void closed(const Sequence& sequence) = 0;  // It may evict.
 
   // The disk ranks by time of use, less a lag in seconds, which never falls along a request.
-  virtual void set_disk_bytes(int64_t) {}
-  virtual float block_lag(const Sequence&, int /*block*/) const { return 0; }
-  virtual float page_lag(PageId) { return 0; }
+  virtual void set_disk_bytes(int64_t bytes) = 0;
+  virtual float block_lag(const Sequence& sequence, int block) const = 0;
+  virtual float page_lag(PageId id) = 0;
 };
 
 }  // namespace kvflow

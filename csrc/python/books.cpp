@@ -92,6 +92,7 @@ void bind_core(nb::module_ module) {
   bind_steps(module, books);
   bind_transfers(books);
   bind_tiers(books);
+  bind_eviction(books);
 }
 
 }  // namespace kvflow

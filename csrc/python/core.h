@@ -38,6 +38,7 @@ namespace nb = nanobind;
 
 void bind_requests(nb::module_& module, nb::class_<Books>& books);
 void bind_steps(nb::module_& module, nb::class_<Books>& books);
+void bind_eviction(nb::class_<Books>& books);
 void bind_transfers(nb::class_<Books>& books);
 
 // Makes a call of one part a call of the books.

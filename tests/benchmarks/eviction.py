@@ -1,19 +1,27 @@
-"""Prompt tokens reused under adaptive eviction and under LRU. docs/eviction.md quotes its output.
+"""Prompt tokens reused under LRU, under adaptive eviction and knowing the future.
 
-python tests/benchmarks/eviction.py                  the generated workloads
-python tests/benchmarks/eviction.py --trace FILE     a trace, prompts only
+docs/eviction.md quotes its output.
+
+python tests/benchmarks/eviction.py                          the generated workloads
+python tests/benchmarks/eviction.py --trace FILE             a trace, prompts only
+python tests/benchmarks/eviction.py --trace FILE --after F   its first 1,000 requests, after another
 """
 
 import argparse
 import asyncio
 import collections
+import itertools
 import tempfile
 
+import attrs
+import numpy as np
 from eviction_workloads import NOTHING, WORKLOADS, first_tokens
 
 import kvflow
 from kvflow.cli.replay.traces import read_trace
+from kvflow.cli.report.optimum import optimal_hit_rate
 
+AFTER_A_CHANGE = 1000
 SMALL_MODEL = kvflow.ModelSpec(
     "small", [kvflow.Attention(kv_heads=1, head_dim=64, dtype="float16")]
 )
@@ -52,6 +60,7 @@ async def serve(manager, requests, overlap=1):
 
 
 async def reused_share(requests, size, eviction, options):
+    """With `--after`, of the last trace alone."""
     with tempfile.TemporaryDirectory() as folder:
         tiers = {"device": "meta", "device_size": f"{size} tokens"}
         if options.tier == "host":
@@ -60,7 +69,7 @@ async def reused_share(requests, size, eviction, options):
             tiers = {"device": "cpu", "device_size": f"{size // 4} tokens"}
             tiers |= {"disk_path": folder, "disk_size": f"{size} tokens"}
         model = kvflow.ModelSpec.from_hf_config(options.model) if options.model else SMALL_MODEL
-        config = kvflow.Config(model, eviction=eviction, **tiers)
+        config = kvflow.Config(model, eviction=eviction, tokens_per_block=options.block, **tiers)
         lengths = []
         async with kvflow.KVCacheManager(config) as manager:
             longest = manager.max_sequence_length
@@ -71,12 +80,46 @@ async def reused_share(requests, size, eviction, options):
                         lengths.append(len(prompt))
                         yield prompt, output
 
-            return sum(await serve(manager, those_that_fit(), options.overlap)) / sum(lengths)
+            reused = await serve(manager, those_that_fit(), options.overlap)
+            first = -AFTER_A_CHANGE if options.after else 0
+            return sum(reused[first:]) / sum(lengths[first:])
+
+
+@attrs.frozen
+class Generated:
+    """A generated request, as the optimum reads one."""
+
+    prompt: np.ndarray
+    output: np.ndarray
+
+    @property
+    def input_length(self):
+        return len(self.prompt)
+
+    def runs(self):
+        tokens = np.concatenate([self.prompt, self.output])
+        tokens = np.append(tokens, np.zeros(-len(tokens) % 16, np.int32)).reshape(-1, 16)
+        return (tokens @ np.arange(1, 2**16, 4099) % 2**31).astype(np.int32), 16
+
+
+def optimum(requests, size, options):
+    if options.after or options.model:
+        return "-"
+    rows = read_trace(options.trace) if options.trace else itertools.starmap(Generated, requests())
+    return f"{optimal_hit_rate((row for row in rows if row.input_length <= size), size):.2%}"
+
+
+def traces(options):
+    if options.after:
+        for row in read_trace(options.after):
+            yield row.prompt() ^ 0x2AAAAAAA, NOTHING  # The two share nothing.
+    rows = itertools.islice(read_trace(options.trace), AFTER_A_CHANGE if options.after else None)
+    yield from ((row.prompt(), NOTHING) for row in rows)
 
 
 def streams(options):
     if options.trace:
-        yield "trace", lambda: ((row.prompt(), NOTHING) for row in read_trace(options.trace))
+        yield "trace", lambda: traces(options)
         return
     for name in options.workloads:
         yield name, lambda name=name: first_tokens(WORKLOADS[name](options.seed), options.tokens)
@@ -84,7 +127,9 @@ def streams(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trace", help="a Mooncake trace, in place of the generated workloads")
+    parser.add_argument("--trace", help="a trace, in place of the generated workloads")
+    parser.add_argument("--after", help="a trace to play first")
+    parser.add_argument("--block", type=int, default=16, help="tokens")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--tokens", type=int, default=25_000_000, help="of each workload")
     parser.add_argument("--seed", type=int, default=0)
@@ -99,7 +144,7 @@ def main():
     )
     options = parser.parse_args()
     usual = [1_000_000, 3_000_000, 10_000_000] if options.trace else [60_000, 200_000, 600_000]
-    print(f"{'workload':16}{'cache':>12}{'LRU':>9}{'adaptive':>10}{'ratio':>8}")
+    print(f"{'workload':16}{'cache':>12}{'LRU':>9}{'adaptive':>10}{'ratio':>8}{'optimum':>9}")
     for name, requests in streams(options):
         for size in options.sizes or usual:
             lru, adaptive = (
@@ -107,7 +152,8 @@ def main():
                 for eviction in ("lru", "adaptive")
             )
             ratio = f"{adaptive / lru:.3f}" if lru else "-"
-            print(f"{name:16}{size:12,}{lru:9.2%}{adaptive:10.2%}{ratio:>8}", flush=True)
+            best = optimum(requests, size, options)
+            print(f"{name:16}{size:12,}{lru:9.2%}{adaptive:10.2%}{ratio:>8}{best:>9}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,92 @@
+#include "eviction/ranking.h"
+
+#include "eviction/below.h"
+
+namespace kvflow {
+
+bool Ranking::set_apart(PageId id, Tier tier) {
+  constexpr int kSerialBits = 54;
+  uint64_t rank = uint64_t{pages_[id].priority} << (kSerialBits + 2);
+  for (Claimant claimant : {kWaitingRequest, kConversation}) {
+    if (Claims claims = claims_[claimant].get(id); claims.count && !rank)
+      rank = ((uint64_t{2} + claimant) << kSerialBits) - claims.serial;
+  }
+  if (rank == kSpare && !marks[id].spare) return false;
+  marks[id].apart |= 1 << tier;
+  apart_[tier][ranks_[tier][id] = rank].push(id, pages_.links(tier));
+  return true;
+}
+
+void Ranking::take_back(PageId id, Tier tier) {
+  marks[id].apart &= ~(1 << tier);
+  auto queue = apart_[tier].find(ranks_[tier][id]);
+  queue->second.erase(id, pages_.links(tier));
+  if (queue->second.empty()) apart_[tier].erase(queue);
+}
+
+PageId Ranking::victim(Tier tier) {
+  if (PageId id = quotas.active() ? quotas.surplus(tier) : kNoPage; id != kNoPage) return id;
+  const Queues& apart = apart_[tier];
+  if (!apart.empty() && apart.begin()->first == kSpare) return apart.begin()->second.front;
+  PageId id = lru_[tier].front;
+  while (adaptive && (id = adaptive->victim(tier)) != kNoPage) {
+    // Every hit below needs this page, so it moves behind one of those, and shares its fate.
+    const PageId below = ranked_below(pages_, id, tier);
+    if (below == kNoPage || is_apart(below, tier)) break;
+    adaptive->move_behind(id, below, tier);
+  }
+  return id != kNoPage || apart.empty() ? id : apart.begin()->second.front;
+}
+
+void Ranking::allocated(std::span<const PageId> ids) {
+  for (PageId id : ids) marks[id] = {};
+  if (adaptive) adaptive->allocated(ids);
+  if (quotas.active()) quotas.allocated(ids);
+  if (!claimed_) return;
+  for (auto& claims : claims_) {
+    for (PageId id : ids) claims.reset(id);
+  }
+}
+
+void Ranking::rank_anew(PageId id) {
+  for (Tier tier : {kDevice, kHost}) {
+    if (pages_[id].stage[tier] == Stage::kRanked) erase(id, tier), insert(id, tier);
+  }
+}
+
+void Ranking::set_spare(PageId id, bool spare) {
+  if (id == kNoPage || marks[id].spare == spare) return;
+  marks[id].spare = spare;
+  rank_anew(id);
+}
+
+void Ranking::claim(Claim& claim, Claimant claimant, uint64_t serial) {
+  claim.made = ++claims_made_;
+  claimed_ += !claim.pages.empty();
+  for (PageId id : claim.pages) {
+    Claims& claims = claims_[claimant][id];
+    if (!claims.count++)
+      claims.since = claim.made;
+    else if (claims.serial <= serial)
+      continue;
+    claims.serial = serial;
+    rank_anew(id);
+  }
+}
+
+void Ranking::release(Claim& claim, Claimant claimant) {
+  for (PageId id : claim.pages) {
+    // The page may have been evicted, and its id given to another.
+    Claims& claims = claims_[claimant][id];
+    if (claims.count && claims.since <= claim.made && !--claims.count) rank_anew(id);
+  }
+  claimed_ -= !claim.pages.empty();
+  claim = {};
+}
+
+uint64_t Ranking::sole_claim(PageId id, Claimant claimant) const {
+  Claims claims = claims_[claimant].get(id);
+  return claims.count == 1 ? claims.serial : 0;
+}
+
+}  // namespace kvflow
