@@ -66,7 +66,9 @@ def report(tmp_path_factory):
 def test_the_page_has_the_figures_and_fetches_nothing(report):
     page = Page(report.read_text(encoding="utf-8"))
     assert {"40 of 40", "40,960", "drained (40)", "Simulated seconds"} <= set(page.texts)
-    assert f"|host|{30 * 1023:,}|74.9%|computed|10,270|" in "|".join(page.texts)
+    sources = re.search(r"\|device\|([\d,]+)\|\S+%\|host\|([\d,]+)\|", "|".join(page.texts))
+    assert sum(int(tokens.replace(",", "")) for tokens in sources.groups()) == 30 * 1023
+    assert "|computed|10,270|" in "|".join(page.texts)
     assert page.tags.count("svg") == page.tags.count("section") == 8
     assert all(link.startswith("#") for link in page.links)
 
@@ -94,6 +96,23 @@ def test_each_point_of_a_sweep_is_a_replay_at_that_size(capsys, tmp_path):
         assert point["hit_rate"] == alone["reused_tokens"] / max(1, alone["prompt_tokens"])
     assert [point["refused"] for point in points] == [40, 0, 0]
     assert points[1]["hit_rate"] < points[2]["hit_rate"] == 30 * 1023 / (40 * 1024)
+
+
+def test_a_sweep_gives_lru_and_the_optimum(capsys, tmp_path):
+    # Ten prompts come round four times. LRU keeps none in time; the optimum keeps all that fit.
+    trace = write_trace(tmp_path / "trace.jsonl")
+    small, ample = run(capsys, trace, "--prompts-only", "--sweep", "4112 tokens", "20k tokens")[
+        "sweep"
+    ]
+    assert small["lru_hit_rate"] < 0.01
+    assert small["optimal_hit_rate"] == pytest.approx(12 / 40, abs=0.002)
+    assert ample["optimal_hit_rate"] == ample["lru_hit_rate"] == ample["hit_rate"]
+
+
+def test_a_report_without_a_sweep_still_draws_lru_and_the_optimum(capsys, tmp_path):
+    figures = run(capsys, write_trace(tmp_path / "trace.jsonl"), "--report", tmp_path / "out.html")
+    assert "sweep" not in figures
+    assert {"adaptive", "LRU", "optimum"} <= set(Page((tmp_path / "out.html").read_text()).texts)
 
 
 @pytest.mark.filterwarnings("error")

@@ -130,6 +130,65 @@ def test_a_long_file_is_streamed_and_reports_progress(tmp_path):
             next(trace)
 
 
+def shared(first, second):
+    """The tokens with which two requests' prompts both begin."""
+    length = min(first.input_length, second.input_length)
+    return int(np.append(first.prompt()[:length] != second.prompt()[:length], True).argmax())
+
+
+def test_burstgpt_counts_seconds_and_skips_failures(read):
+    text = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    text += "5,ChatGPT,90,9,99,API log\n6,GPT-4,0,0,0,API log\n7.5,GPT-4,70,1,71,API log\n"
+    first, last = read(text)
+    assert (first.arrival, last.arrival, last.input_length, last.output_length) == (0, 2.5, 70, 1)
+    assert not shared(first, last)
+
+
+def test_bailian_counts_seconds_and_has_an_id_for_16_tokens(read):
+    row = {"chat_id": 4, "parent_chat_id": -1, "input_length": 40, "output_length": 2}
+    rows = [{"timestamp": 1, "hash_ids": [7, 8, 9]}, {"timestamp": 3.5, "hash_ids": [7, 8, 2]}]
+    first, last = read(lines(row | one for one in rows))
+    assert (last.arrival, shared(first, last)) == (2.5, 32)
+
+
+def call(time, ids, tail=3):
+    return {"t": time, "type": "n", "in": 8 * len(ids) + tail, "out": 2, "hash_ids": ids}
+
+
+def conversation(*requests, **fields):
+    return json.dumps({"block_size": 8, **fields, "requests": requests})
+
+
+@pytest.mark.parametrize("start", [0, 10], ids=["own clock", "parent's clock"])
+def test_a_sub_agent_s_requests_fall_among_its_parent_s(read, start):
+    helper = {"t": 10, "type": "subagent", "requests": [call(start, [9]), call(start + 5, [9, 8])]}
+    requests = read(conversation(call(0, [1, 2]), helper, call(12, [1, 2, 3])))
+    assert [one.arrival for one in requests] == [0, 10, 12, 15]
+    assert (shared(requests[0], requests[2]), shared(requests[1], requests[3])) == (16, 8)
+
+
+@pytest.mark.parametrize(("scope", "across_files"), [("local", 0), ("global", 8)])
+def test_users_take_a_folder_s_conversations_in_turn(tmp_path, scope, across_files):
+    for name, gap in (("a.json", 10), ("b.JSON", 9999), ("c.json", 20)):
+        text = conversation(call(50, [1]), call(50 + gap, [1, 2]), hash_id_scope=scope)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "README.md").write_text("Not a conversation.")
+    requests = list(read_trace(tmp_path, users=2))
+    assert [one.arrival for one in requests] == [0, 0, 10, 10, 30, 300]
+    assert (shared(requests[0], requests[2]), shared(*requests[:2])) == (8, across_files)
+    assert [one.arrival for one in read_trace(tmp_path, users=1)] == [0, 10, 10, 310, 310, 330]
+
+
+def test_users_need_conversations(tmp_path):
+    with pytest.raises(ConfigError, match=r"no \.json file"):
+        list(read_trace(tmp_path))
+    (tmp_path / "trace.jsonl").write_text(LINES)
+    with pytest.raises(ConfigError, match="--users is for agent conversations"):
+        list(read_trace(tmp_path / "trace.jsonl", users=2))
+    with pytest.raises(ConfigError, match=r"trace\.jsonl, line 1: .*Mooncake's form"):
+        list(read_trace(tmp_path))
+
+
 def second(**change):
     return lines([ROWS[0], ROWS[1] | change])
 
@@ -163,8 +222,14 @@ def second(**change):
         (HEADER + "9" * (MAX_LINE_CHARACTERS + 1), "line 2: .*longer than"),
         ('{"a": "' + "9" * MAX_LINE_CHARACTERS, "line 1: .*longer than"),
         ('{"a": ' + "[" * 100_000, "line 1: .*nested"),
+        (conversation(), "no requests"),
+        (conversation({"t": 0, "out": 1}), "'in' is missing"),
+        (conversation(call("soon", [1])), "t must be a number"),
+        (conversation(call(0, [1]), block_size=0), "block_size must be"),
+        (conversation(7), "must be an object"),
+        (LINES + conversation(call(0, [1])), "line 3: .*unlike the first"),
     ],
-    ids=range(26),
+    ids=range(32),
 )
 def test_a_bad_trace_gives_the_file_line_and_cause(read, content, cause):
     with pytest.raises(ConfigError, match=rf"trace\.txt.*{cause}"):
@@ -177,6 +242,9 @@ def test_a_bad_trace_gives_the_file_line_and_cause(read, content, cause):
     [
         ("mooncake-conversation.jsonl", 12_031, 144_793_823),
         ("azure-code-2023.csv", 8819, 18_059_974),
+        ("agent-conversation.json", 7, 271_839),
+        ("burstgpt-form.csv", 2, 1300),
+        ("bailian-form.jsonl", 2, 1300),
     ],
 )
 def test_published_traces(name, count, tokens):

@@ -16,7 +16,7 @@ import attrs
 from kvflow.cli.replay import workload as replay_workload
 from kvflow.cli.replay.run import CostModel, Observer, Options, Result, replay
 from kvflow.cli.replay.summary import ProgressBar, figures, print_summary
-from kvflow.cli.replay.traces import read_trace
+from kvflow.cli.replay.traces import USERS, read_trace
 from kvflow.cli.report import options as report
 from kvflow.cli.report.sweep import Point, print_sweep, sweep_configs
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
@@ -47,7 +47,13 @@ def _milliseconds(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = Options()
     add = parser.add_argument
-    add("trace", nargs="?", metavar="TRACE", help="Mooncake JSONL or Azure CSV (built-in chats)")
+    add(
+        "trace",
+        nargs="?",
+        metavar="TRACE",
+        help="a Mooncake, Bailian, Azure or BurstGPT trace, an agent conversation, or a folder of "
+        "those conversations (built-in chats)",
+    )
     add("--json", action="store_true", help="print the result as JSON")
 
     add = parser.add_argument_group("cache").add_argument
@@ -71,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("workload").add_argument
     add("--limit", type=_count, metavar="N", help="replay only the first N requests")
+    add("--users", type=_count, metavar="N", help=f"agent conversations at once ({USERS})")
     add("--prompts-only", action="store_true", help="one request at a time, nothing generated")
     add("--all-at-once", action="store_true", help="every request arrives at time 0")
     add(
@@ -136,8 +143,11 @@ def options_from(args: argparse.Namespace) -> Options:
 
 def workload_from(args: argparse.Namespace) -> Iterable[replay_workload.Request]:
     """Read afresh at each call."""
-    requests = replay_workload.conversations() if args.trace is None else read_trace(args.trace)
-    return itertools.islice(requests, args.limit)
+    if args.trace is not None:
+        return itertools.islice(read_trace(args.trace, args.users), args.limit)
+    if args.users is not None:
+        raise ConfigError("--users is for agent conversations; give a folder of them too")
+    return replay_workload.conversations()[: args.limit]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -151,14 +161,19 @@ def run(args: argparse.Namespace) -> int:
             return asyncio.run(replay(config, workload_from(args), options, [progress, *observers]))
 
     result = play(config, *pages)
-    points = [Point.of(one, result if one == config else play(one)) for one in sweep]
+
+    def played(one: Config) -> Result:
+        return result if one == config else play(one)
+
+    points = [Point.of(one, played, workload_from(args), options) for one in sweep]
+    asked = points if args.sweep is not None else []
     if args.json:
-        swept = {"sweep": [attrs.asdict(point) for point in points]} if points else {}
+        swept = {"sweep": [attrs.asdict(point) for point in asked]} if asked else {}
         print(json.dumps(figures(result, options) | swept, indent=2))
     else:
         print_summary(result, config, options)
-        if points:
-            print_sweep(points)
+        if asked:
+            print_sweep(asked)
     for page in pages:
         page.write(config, options, result, points)
     if result.refused:

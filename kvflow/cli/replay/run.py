@@ -47,6 +47,10 @@ class Options:
     """What each request declares. It still stops at its own output length."""
     cost: CostModel = CostModel()
 
+    def declared(self, request: Request) -> int:
+        length = 0 if self.prompts_only else request.output_length
+        return length and (self.max_new_tokens or length)
+
 
 @attrs.define
 class Arrival:
@@ -93,6 +97,10 @@ class Result:
     verified_bytes: int = 0
     simulated_seconds: float = 0.0
     first_token_seconds: array[float] = attrs.Factory(lambda: array("d"))
+
+    @property
+    def hit_rate(self) -> float:
+        return self.reused_tokens / max(1, self.prompt_tokens)
 
 
 async def replay(
@@ -146,8 +154,11 @@ class _Run:
             observer.opened(self._manager, self.scheduler)
         for request in requests:
             arrival = 0.0 if self._options.all_at_once else request.arrival
+            # With `prompts_only` nobody waits, since a line would tell eviction the future.
             while self._unfinished and (
-                self._now < arrival or len(self._queued) >= self._options.max_waiting
+                self._options.prompts_only
+                or self._now < arrival
+                or len(self._queued) >= self._options.max_waiting
             ):
                 await self._step()
             self._now = max(self._now, arrival)
@@ -160,8 +171,8 @@ class _Run:
     def _submit(self, request: Request, arrival: float) -> None:
         result, options = self.result, self._options
         result.requests += 1
-        length = 0 if options.prompts_only else request.output_length
-        declared = length and (options.max_new_tokens or length)
+        declared = options.declared(request)
+        length = declared and request.output_length
         # Checked here, because making up a prompt of millions of tokens is slow.
         if request.input_length + declared > self._manager.max_sequence_length:
             result.refused += 1

@@ -104,7 +104,7 @@ def _duration(seconds: float) -> str:
 
 def print_summary(result: Result, config: Config, options: Options) -> None:
     scheduler = result.scheduler
-    share = result.reused_tokens / max(1, result.prompt_tokens)
+    share = result.hit_rate
     checked = f"{format_size(result.verified_bytes)} read back, all correct"
     waits = (f"{name} {_duration(time)}" for name, time in _first_token(result).items())
     lines = {

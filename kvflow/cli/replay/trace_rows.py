@@ -14,40 +14,61 @@ import attrs
 from kvflow.textfile import TextFile, quoted
 
 MAX_LINE_CHARACTERS = 2**24
+MAX_CONVERSATION_CHARACTERS = 2**29
 MAX_TITLE_LINES = 100
 
 _CHUNK = 2**16
 _REMARKS = ("#", "//", "```")
-_AZURE_COLUMNS = {"contexttokens": "input_length", "generatedtokens": "output_length"}
+
+
+@attrs.frozen(eq=False)
+class Form:
+    name: str
+    ticks_per_second: int | None
+    """Of a timestamp that is a number. None if it should be a date."""
+    tokens_per_id: int = 512
+
+
+MOONCAKE, AZURE, BURSTGPT = Form("Mooncake's", 1000), Form("Azure's", None), Form("BurstGPT's", 1)
+BAILIAN, CONVERSATION = Form("Bailian's", 1, 16), Form("an agent conversation's", 1)
+
 _COLUMNS = {
     "timestamp": "timestamp",
-    "inputlength": "input_length",
-    "outputlength": "output_length",
     "hashids": "hash_ids",
-    **_AZURE_COLUMNS,
+    **dict.fromkeys(["inputlength", "contexttokens", "requesttokens"], "input_length"),
+    **dict.fromkeys(["outputlength", "generatedtokens", "responsetokens"], "output_length"),
+}
+_TELLTALES = {
+    **dict.fromkeys(["contexttokens", "generatedtokens"], AZURE),
+    **dict.fromkeys(["requesttokens", "responsetokens"], BURSTGPT),
+    "parentchatid": BAILIAN,
 }
 _REQUIRED = {
     "timestamp": "timestamp",
-    "input_length": "input_length (or ContextTokens)",
-    "output_length": "output_length (or GeneratedTokens)",
+    "input_length": "input_length (or ContextTokens, or Request tokens)",
+    "output_length": "output_length (or GeneratedTokens, or Response tokens)",
 }
 _SEPARATORS = ",;\t| "
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{\]]|$))')
 _GAP = re.compile(r"[\s,\ufeff\x1e]*")
 _FORMATS = (
-    "JSON lines with timestamp, input_length, output_length and hash_ids (Mooncake), or a CSV "
-    "with TIMESTAMP, ContextTokens and GeneratedTokens (Azure)"
+    "JSON lines with timestamp, input_length, output_length and hash_ids (Mooncake, Bailian), a "
+    "CSV with TIMESTAMP, ContextTokens and GeneratedTokens (Azure) or with Timestamp, Request "
+    "tokens and Response tokens (BurstGPT), or a JSON object with requests (an agent conversation)"
 )
 
 
 @attrs.frozen
 class Row:
-    """One request's fields, under Mooncake's names. `separator` is "" in JSON."""
+    """One request's fields under Mooncake's names, or a conversation's `pairs`.
+
+    `separator` is "" in JSON.
+    """
 
     line: int
     fields: dict[str, Any]
     separator: str
-    azure_names: bool
+    form: Form
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,20 +76,27 @@ def _squeeze(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
+def squeezed(name: str) -> str:
+    """A field's name, without its letter case, spaces and punctuation."""
+    return _squeeze(name[:100])
+
+
 def _row(file: TextFile, line: int, pairs: Iterable[tuple[str, Any]], separator: str) -> Row:
     fields: dict[str, Any] = {}
-    azure_names = False
+    form = MOONCAKE
     for spelling, value in pairs:
-        name = _squeeze(spelling[:100])
+        name = squeezed(spelling)
+        if name == "requests" and not separator:
+            return Row(line, {"pairs": pairs}, separator, CONVERSATION)
+        form = _TELLTALES.get(name, form)
         if column := _COLUMNS.get(name):
-            azure_names |= name in _AZURE_COLUMNS
             if column in fields and fields[column] != value:
                 raise file.error(line, f"{column} is given twice, with different values; keep one")
             fields[column] = value
     for column, description in _REQUIRED.items():
         if fields.get(column) in (None, ""):
             raise file.error(line, f"{description} is missing")
-    return Row(line, fields, separator, azure_names)
+    return Row(line, fields, separator, form)
 
 
 def _cells(text: str, separator: str) -> list[str]:
@@ -82,7 +110,7 @@ def _header(text: str) -> tuple[list[str], str] | None:
             cells = _cells(text[:_CHUNK], separator)
         except csv.Error:
             continue
-        known = sum(_squeeze(cell[:100]) in _COLUMNS for cell in cells)
+        known = sum(squeezed(cell) in _COLUMNS for cell in cells)
         # Words in a title must not pass for a header whose columns are set apart by spaces.
         if known >= 2 and (separator != " " or known == len(cells)):
             return cells, separator
@@ -169,8 +197,11 @@ def _json_rows(file: TextFile, line: int, text: str) -> Iterator[Row]:
             # The object may only be incomplete. Doubling keeps the retries linear in its size.
             pending = len(text) - position
             cut_short = "\n" not in text[error.pos :]
-            if cut_short and pending > MAX_LINE_CHARACTERS:
-                cause = f"the request is longer than {MAX_LINE_CHARACTERS:,} characters"
+            whole = '"requests"' in text[position : position + _CHUNK].lower()
+            most = MAX_CONVERSATION_CHARACTERS if whole else MAX_LINE_CHARACTERS
+            if cut_short and pending > most:
+                what = "conversation" if whole else "request"
+                cause = f"the {what} is longer than {most:,} characters"
                 raise file.error(line, cause) from None
             if cut_short and (more := file.text.read(max(_CHUNK, pending))):
                 text, position = text[position:] + more, 0

@@ -31,6 +31,8 @@ class Request(Protocol):
     @property
     def fraction_read(self) -> float | None: ...
     def prompt(self) -> Ints: ...
+    def runs(self) -> tuple[Ints, int]:
+        """A number for each run of its tokens that others may share, and the tokens in a run."""
 
 
 def token_after(token: Any, distance: Any = 1) -> Any:
@@ -51,6 +53,10 @@ class _Turn:
 
     def prompt(self) -> Ints:
         return self.tokens
+
+    def runs(self) -> tuple[Ints, int]:
+        reply = token_after(self.tokens[-1], np.arange(1, self.output_length))
+        return np.concatenate([self.tokens, reply], dtype=np.int32), 1
 
 
 def conversations() -> list[Request]:

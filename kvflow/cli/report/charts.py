@@ -142,17 +142,24 @@ def waits(seconds: Mapping[str, Floats]) -> str:
     return _svg(axes)
 
 
-def sweep(points: Sequence[Point]) -> str:
+def sweep(points: Sequence[Point], eviction: str) -> str:
     axes = _chart("Cache size", "Prompt tokens reused")
-    sizes, rates = [point.size for point in points], [point.hit_rate for point in points]
-    axes.plot(sizes, rates, color=_BLUE, lw=2, marker="o")
+    sizes = [point.size for point in points]
+    lines = [
+        ("optimum", [point.optimal_hit_rate for point in points], _GREEN, "^--"),
+        ("LRU", [point.lru_hit_rate for point in points], _AMBER, "s-"),
+    ]
+    if eviction != "lru":
+        lines.append((eviction, [point.hit_rate for point in points], _BLUE, "o-"))
+    for label, rates, colour, marks in lines:
+        axes.plot(sizes, rates, marks, color=colour, lw=2, label=label)
     axes.set_xscale("log", base=2)
     axes.set_xlim(sizes[0] / 1.25, sizes[-1] * 1.25)
     if len(sizes) <= 8:
         axes.set_xticks(sizes)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(size)))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_ylim(0, max(0.1, 1.1 * max(rates)))
+    axes.set_ylim(0, max(0.1, 1.1 * max(max(line[1]) for line in lines)))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     return _svg(axes)

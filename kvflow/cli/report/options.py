@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sweep",
         nargs="*",
         metavar="SIZE",
-        help="replay again with one tier of each size, and give the hit rates "
-        "(from a quarter of the device size to 16 times it)",
+        help="replay again with one tier of each size, and give the hit rates beside LRU's and "
+        "the optimum (from a quarter of the device size to 16 times it)",
     )
 
 

@@ -57,7 +57,7 @@ def _headlines(result: Result) -> str:
     figures = {
         "Requests finished": f"{result.finished:,} of {result.requests:,}",
         "Prompt tokens": f"{result.prompt_tokens:,}",
-        "Of those, reused": f"{result.reused_tokens / max(1, result.prompt_tokens):.1%}",
+        "Of those, reused": f"{result.hit_rate:.1%}",
         "Preemptions": f"{result.scheduler.suspensions + result.scheduler.drops:,}",
         "Leaked pages": f"{result.cache.pages_in_use:,}",
     }
@@ -129,11 +129,12 @@ def _request_sections(result: Result, recording: Recording) -> Iterator[str]:
     )
 
 
-def _sweep_section(points: Sequence[Point]) -> str:
+def _sweep_section(points: Sequence[Point], eviction: str) -> str:
     return _section(
-        "Hit rate by cache size",
-        "The same replay with one tier of each size.",
-        charts.sweep(points),
+        "Hit rate by cache size" if len(points) > 1 else "Beside LRU and the optimum",
+        "The same replay with one tier of each size. The optimum knows the future, serves one "
+        "request at a time, and pays only for full-attention pages.",
+        charts.sweep(points, eviction),
         _table(HEADINGS, (point.cells() for point in points)),
     )
 
@@ -153,11 +154,11 @@ def render(
         "Prompts only, one at a time." * options.prompts_only,
         f"{result.refused:,} requests were refused as too long." * bool(result.refused),
         f"All times are simulated ({options.cost}): no model ran.",
-        "Add --sweep to see the hit rate at other cache sizes." * (not points),
+        "Add --sweep to see the hit rate at other cache sizes." * (len(points) < 2),
     ]
     with charts.style():
         sections = [
-            *([_sweep_section(points)] if points else []),
+            *([_sweep_section(points, config.eviction)] if points else []),
             *_cache_sections(result, recording),
             *_request_sections(result, recording),
         ]
