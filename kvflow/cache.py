@@ -13,7 +13,7 @@ from kvflow.devices.device import Stream
 from kvflow.errors import InvalidStateError
 from kvflow.lifecycle import State
 from kvflow.runtime.admission import Admission, WaitReason
-from kvflow.runtime.arguments import checked_count, checked_id, checked_length
+from kvflow.runtime.arguments import checked_count, checked_id, checked_length, checked_seconds
 from kvflow.runtime.arrival import Arrivals
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.handlers import Handlers
@@ -167,7 +167,7 @@ class Cache:
         request = self._request
         if request.pending != "resume":
             if not request.admitted and not request.ended:
-                self._admission.check_not_full()
+                self._admission.check_not_full(request.tenant)
             self._handlers.fire(request, "resume")
         if request.pending or request.ended:
             await self._handlers.settle(request, "resume")
@@ -256,6 +256,15 @@ class Cache:
         """Write what decoding needs to the remote tier. The result is for `prefilled=`."""
         self._gate.check_thread()
         return await self._origins.hand_off(self._request)
+
+    def expect_return(self, seconds: float) -> None:
+        """Say that its conversation will go on within `seconds` of its end, or with 0 will not.
+
+        Until then its pages are evicted after ordinary ones; with 0, before them.
+        """
+        self._gate.check_thread()
+        request = self._request
+        request.room.books.expect_return(request.sequence, checked_seconds("seconds", seconds))
 
     async def release_resources(self, *, stream: Stream = None) -> None:
         """Give everything back, once its forward passes and loads end. Harmless the second time."""

@@ -159,6 +159,8 @@ class KVCacheManager:
         prefilled: bool | str = False,
         request_id: str | None = None,
         stream: Stream = None,
+        publish: bool = True,
+        tenant: str | None = None,
     ) -> Cache:
         """A suspended cache that holds no page yet. docs/api.md describes the options."""
         self._gate.check()
@@ -174,6 +176,8 @@ class KVCacheManager:
         ticket = None if isinstance(prefilled, bool) else origins.checked_ticket(prefilled)
         if request_id is not None or stream is not None:
             request_id, stream = checked_id(request_id), self._shard.checked_stream(stream)
+        if tenant is not None:
+            self._admission.tenants.check(tenant, count, length, step)
 
         sequence = origins.open(prompt, salt, adapter, media, length)
         if prefilled:
@@ -183,6 +187,11 @@ class KVCacheManager:
             request.reuse_limit = limit
         if stream is not None:
             request.stream = stream
+        if not publish:
+            request.unshare()
+        if tenant is not None:
+            self._admission.take_turns()
+            self._admission.tenants.enrol(request, tenant)
         return self._cache_of(request)
 
     def _restart(self, earlier: Cache, prompt: Tokens, **options: Any) -> Cache:
@@ -195,6 +204,8 @@ class KVCacheManager:
             cache._request.origin = RESTART
         if before.unshared:
             cache._request.unshare()
+        if before.tenant:
+            self._admission.tenants.inherit(cache._request, before)
         return cache
 
     async def acquire(self, prompt: Tokens, **options: Any) -> Cache:
@@ -202,7 +213,7 @@ class KVCacheManager:
         if self._admission.full:  # "Retry later" is no answer to one that can never fit.
             new_tokens = options.get("max_new_tokens", 0)
             checked_length(self._room.capacity, prompt_length(prompt), new_tokens)
-            self._admission.check_not_full()
+            self._admission.check_not_full(self._admission.tenants.number_of(options.get("tenant")))
         cache = self.create(prompt, **options)
         request = cache._request
         self._handlers.fire(request, "resume")
@@ -308,6 +319,31 @@ class KVCacheManager:
         sequence = self._origins.open(tokens, salt, adapter, media, 0)
         return self._retention.keep(sequence, tokens, priority, seconds)
 
+    def set_quota(
+        self,
+        tenant: str,
+        *,
+        cached: int | str | None = None,
+        running: int | str | None = None,
+        weight: float = 1,
+        host_cached: int | str | None = None,
+    ) -> None:
+        """Replace a tenant's limits. What is left out has none; docs/tenants.md has the rules.
+
+        `cached` bounds its unused pages on the device, and on the host too unless `host_cached`
+        is given. `running` bounds what its admitted requests need at their full lengths.
+        """
+        self._gate.check()
+        named = {"cached": cached, "host_cached": host_cached, "running": running}
+        device, host, most = (
+            None if size is None else parse_size(name, size, self.config.bytes_per_token)
+            for name, size in named.items()
+        )
+        host = device if host is None else host
+        self._admission.tenants.set_quota(tenant, device, host, most, weight)
+        self._admission.take_turns()
+        self._progress.advance()
+
     async def clear(self) -> None:
         """Forget every prefix in every tier. Running requests go on, and publish nothing more."""
         self._gate.check()
@@ -387,8 +423,8 @@ class KVCacheManager:
     # Looking inside.
 
     def stats(self) -> stats.Stats:
-        waiting = len(self._admission.line)
-        return stats.collect(self._room, self._copies, self._offload, self._totals, waiting)
+        parts = self._room, self._copies, self._offload, self._totals
+        return stats.collect(*parts, self._admission, self._placements)
 
     def graph(self) -> StateGraph:
         """The life cycle, with the requests now in each state and the traffic on each edge."""

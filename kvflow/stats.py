@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import attrs
 
 from kvflow.devices.device import Route
 from kvflow.lifecycle import State
+from kvflow.runtime.admission import Admission
 from kvflow.runtime.copies import Copies
 from kvflow.runtime.offload import Offload
+from kvflow.runtime.request import Request
 from kvflow.runtime.room import DEVICE, HOST, Room
+from kvflow.runtime.tenants import Tenants
 from kvflow.runtime.totals import Totals
 from kvflow.stores.chain import StoreCounters
 
@@ -64,6 +68,24 @@ class TierStats:
 
 
 @attrs.frozen
+class TenantStats:
+    """Sizes are as of now, and are what `set_quota` bounds."""
+
+    requests: int
+    prompt_tokens: int
+    reused_tokens: int
+    waiting: int
+    """Requests that have not yet been admitted, a scheduler's too."""
+    running_bytes: int
+    cached_bytes: int
+    host_cached_bytes: int
+
+    @property
+    def hit_rate(self) -> float:
+        return _ratio(self.reused_tokens, self.prompt_tokens)
+
+
+@attrs.frozen
 class Stats:
     """Counts run from the manager's opening. Warm-up requests show only as pages."""
 
@@ -79,6 +101,7 @@ class Stats:
     """Requests in each state now; for `released`, all so far."""
     transitions: dict[tuple[State, str, State], int]
     """By source, event and destination."""
+    tenants: dict[str, TenantStats] = attrs.Factory(dict)
 
     @property
     def pages_in_use(self) -> int:
@@ -136,7 +159,34 @@ def store_tier(counted: StoreCounters, held: int, reused: int, unwritten: int) -
     )
 
 
-def collect(room: Room, copies: Copies, offload: Offload, totals: Totals, waiting: int) -> Stats:
+def _tenants(
+    room: Room, totals: Totals, tenants: Tenants, requests: Iterable[Request]
+) -> dict[str, TenantStats]:
+    if not tenants.named:
+        return {}
+    waiting = Counter(one.tenant for one in requests if not one.admitted and not one.ended)
+    return {
+        name: TenantStats(
+            (counted := totals.tenants[tenant.number]).requests,
+            counted.prompt_tokens,
+            counted.reused_tokens(),
+            waiting[tenant.number],
+            tenant.running_bytes(),
+            room.books.cached_bytes(tenant.number, DEVICE),
+            room.books.cached_bytes(tenant.number, HOST),
+        )
+        for name, tenant in tenants.named.items()
+    }
+
+
+def collect(
+    room: Room,
+    copies: Copies,
+    offload: Offload,
+    totals: Totals,
+    admission: Admission,
+    requests: Iterable[Request],
+) -> Stats:
     transitions = dict(totals.transitions)
     states = Counter({State.SUSPENDED: totals.created})
     for (source, _, destination), count in transitions.items():
@@ -153,10 +203,11 @@ def collect(room: Room, copies: Copies, offload: Offload, totals: Totals, waitin
     return Stats(
         requests=totals.requests,
         prompt_tokens=totals.prompt_tokens,
-        waiting=waiting,
+        waiting=len(admission.line),
         waits=totals.waits,
         wait_seconds=totals.wait_seconds,
         tiers=tiers,
         states={state: states[state] for state in State},
         transitions=transitions,
+        tenants=_tenants(room, totals, admission.tenants, requests),
     )

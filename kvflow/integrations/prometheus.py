@@ -55,6 +55,15 @@ _OF_GROUP = (
     ("evictions_total", "evictions", "Pages evicted."),
     ("eviction_age_seconds_total", "eviction_age_seconds", "Idle time of the evicted pages."),
 )
+_OF_TENANT = (
+    ("requests_total", "requests", "Requests admitted."),
+    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens of the requests admitted."),
+    ("reused_tokens_total", "reused_tokens", "Prompt tokens found in any tier."),
+    ("waiting_requests", "waiting", "Requests not yet admitted."),
+    ("running_bytes", "running_bytes", "What its running requests need at full length."),
+    ("cached_bytes", "cached_bytes", "Its unused pages on the device."),
+    ("host_cached_bytes", "host_cached_bytes", "Its unused pages on the host."),
+)
 _OWN_LABELS = ("tier", "group", "state", "source", "event", "destination")
 
 
@@ -136,6 +145,11 @@ class Collector(registry.Collector):
             yield self._metric(f"tier_{name}", help, [(k, getattr(v, field)) for k, v in tiers])
         for name, field, help in _OF_GROUP:
             yield self._metric(f"group_{name}", help, [(k, getattr(v, field)) for k, v in groups])
+        # A program from before there were tenants may have a label of this name.
+        label = "kvflow_tenant" if "tenant" in self._labels else "tenant"
+        tenants = [({label: name}, tenant) for name, tenant in stats.tenants.items()]
+        for name, field, help in _OF_TENANT if tenants else ():
+            yield self._metric(f"tenant_{name}", help, [(k, getattr(v, field)) for k, v in tenants])
         yield self._metric(
             "live_requests",
             "Requests in each state.",

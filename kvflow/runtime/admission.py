@@ -19,6 +19,7 @@ from kvflow.runtime.progress import Clock, Progress
 from kvflow.runtime.request import Request
 from kvflow.runtime.room import DONE, Room
 from kvflow.runtime.spill import Spill
+from kvflow.runtime.tenants import Tenants, Turns
 from kvflow.sizes import format_size
 
 _FEW = 16
@@ -30,7 +31,7 @@ class WaitReason:
     """Why a request is not running yet."""
 
     cause: str
-    """`queue`, `memory`, `copies` or `lookup`; the scheduler adds causes of its own."""
+    """`queue`, `memory`, `quota`, `copies` or `lookup`; the scheduler adds causes of its own."""
     pool: str | None = None
     pages_needed: dict[str, int] = attrs.Factory(dict)
     """By group, what admission would promise it."""
@@ -65,7 +66,8 @@ class Admission:
         self._room, self._books, self._placements = room, room.books, placements
         self._spill, self._copies, self._offload = spill, copies, offload
         self._gate, self._clock, self._progress = gate, clock, progress
-        self.line: Line[Request] = Line()
+        self.line: Line[Request] | Turns[Request] = Line()
+        self.tenants = Tenants(room)
         self._tickets = itertools.count(1)
         self._newcomers: set[Request] = set()  # Those that max_waiting bounds.
         self._short: dict[Request, int] = {}  # The free slabs that each was last found to need.
@@ -77,12 +79,25 @@ class Admission:
     def full(self) -> bool:
         return len(self._newcomers) >= self._room.config.max_waiting
 
-    def check_not_full(self) -> None:
+    def check_not_full(self, tenant: int) -> None:
         if self.full:
             limit = self._room.config.max_waiting
+            if isinstance(self.line, Turns) and self.line.has_share(
+                tenant, len(self._newcomers), limit
+            ):
+                return
             raise OverloadedError(
                 f"{limit:,} requests are waiting already; retry later, or raise Config.max_waiting"
             )
+
+    def take_turns(self) -> None:
+        """A tenant is being named."""
+        if isinstance(self.line, Line):
+            self.line = Turns(self.line, self.tenants, lambda request: request)
+
+    def shortfall(self, request: Request) -> int:
+        """The slabs that it lacks, if its last attempt was refused for room."""
+        return self._short.get(request, 0) - self._room.free_slabs()
 
     def expect(self, request: Request) -> None:
         """It waits, in line or for the look-up that comes before."""
@@ -90,7 +105,8 @@ class Admission:
             self._newcomers.add(request)
 
     def enter(self, request: Request, *, first: bool = False) -> None:
-        if not self.line.ranks and self.place(request) is DONE:
+        may_run = not request.tenant or self.tenants.may_run(request)
+        if may_run and not self.line.ranks and self.place(request) is DONE:
             self._copies.flush()
             return
         self.expect(request)
@@ -101,6 +117,8 @@ class Admission:
 
     def withdraw(self, request: Request, place: Place) -> None:
         """Move it to `place`, out of whatever it waited for."""
+        if request.tenant and request.ended:
+            self.tenants.forget(request)
         if request.place in RESTING:
             self._spill.recall(request, place)
             return
@@ -121,6 +139,8 @@ class Admission:
             outcome = books.admit_blank(sequence, request.promise())
         if outcome is DONE:
             self.withdraw(request, LOADING)
+            if self.tenants.named:
+                self.tenants.admit(request)
         return outcome
 
     def pump(self) -> None:
@@ -136,6 +156,9 @@ class Admission:
             self._pumping = False
 
     def try_admit(self, request: Request) -> bool:
+        if request.tenant and not self.tenants.may_run(request):
+            self._short.pop(request, None)
+            return False
         while self._gate.refusal is None and not self._awaits_spills(request):
             outcome = self.place(request)
             if outcome is DONE:
@@ -200,6 +223,8 @@ class Admission:
         if request.ended or request.place in RESIDENT:
             return None
         needed, free = self._room.by_group(request.promise()), self._room.free_pages()
+        if not self.tenants.may_run(request):
+            return WaitReason("quota", "device", needed, free)
         if (head := self.line.head) is not None and head is not request:
             return WaitReason("queue", "device", needed, free, head.id, self.line.ahead_of(request))
         return WaitReason("memory" if request in self._short else "copies", "device", needed, free)

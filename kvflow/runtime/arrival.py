@@ -105,7 +105,7 @@ class Arrivals:
         """Whether it has its room, without passing anyone in line."""
         admission = self._admission
         return request.sequence.on_device or (
-            self.look_up(request) and not admission.line and admission.try_admit(request)
+            self.look_up(request) and admission.line.head is None and admission.try_admit(request)
         )
 
     def lift(self, request: Request) -> bool:

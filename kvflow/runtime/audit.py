@@ -18,9 +18,12 @@ from kvflow.placement import (
 from kvflow.runtime.line import Line
 from kvflow.runtime.request import Request
 from kvflow.runtime.spill import Spill
+from kvflow.runtime.tenants import Turns
 
 
-def audit_requests(placements: Placements[Request], line: Line[Request], spill: Spill) -> None:
+def audit_requests(
+    placements: Placements[Request], line: Line[Request] | Turns[Request], spill: Spill
+) -> None:
     for request in placements:
         if fault := _fault(request, spill):
             raise AuditError(f"{request.id!r} is {request.place}, but {fault}")

@@ -179,12 +179,20 @@ class Origins:
         books, theirs = self._books, parent.sequence
         sequence = books.open(theirs.scope, (), [], length, length + self._room.capacity.overrun)
         children: list[Request] = []  # A fork that is refused never was a request.
+        tenants = self._admission.tenants
 
         def place() -> Outcome:
             parent.check_between_steps("fork")
+            if parent.tenant and not tenants.may_run(parent, length):
+                raise OutOfPagesError(
+                    "a fork would pass its tenant's running quota; release a request, or raise it"
+                )
             outcome = books.admit_fork(sequence, theirs, parent.promise(length))
             if outcome is DONE:
                 children.append(self._child(parent, sequence, request_id))
+                if parent.tenant:
+                    tenants.inherit(children[0], parent)
+                    tenants.admit(children[0])
             return outcome
 
         try:

@@ -78,6 +78,8 @@ class Request:
     unshared: bool = False
     """Whether its caller has said that nothing more of it may be published."""
     parcel: Parcel | None = None
+    tenant: int = 0
+    """The number of who is charged for it, if anyone is."""
 
     reuse_limit: int | None = None
     """Set while its position is still to be matched."""

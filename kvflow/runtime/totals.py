@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import attrs
+
 from kvflow.lifecycle import State
 from kvflow.runtime.request import FILL, HAND_OFF, MATCH, PREFETCH, WARM_UP, Request
 
@@ -13,11 +15,24 @@ UNCOUNTED = (WARM_UP, PREFETCH)
 _OWN_PROMPTS = (MATCH, FILL, HAND_OFF)  # A fork's or a restart's has been counted already.
 
 
+@attrs.define
+class TenantTotals:
+    requests: int = 0
+    prompt_tokens: int = 0
+    reused: int = 0
+    _reported: int = 0
+
+    def reused_tokens(self) -> int:
+        self._reported = max(self._reported, self.reused)
+        return self._reported
+
+
 class Totals:
     def __init__(self, tiers: int) -> None:
         self.created = self.requests = self.prompt_tokens = self.waits = 0
         self.wait_seconds = 0.0
         self.transitions: dict[tuple[State, str, State], int] = defaultdict(int)
+        self.tenants: dict[int, TenantTotals] = defaultdict(TenantTotals)
         self._reused = [0] * tiers
         self._reported = [0] * tiers
 
@@ -25,11 +40,16 @@ class Totals:
         if request.origin in _OWN_PROMPTS:
             self.requests += 1
             self.prompt_tokens += request.sequence.prompt_length
+            if request.tenant:
+                self.tenants[request.tenant].requests += 1
+                self.tenants[request.tenant].prompt_tokens += request.sequence.prompt_length
 
     def count_hit(self, request: Request, sign: int = 1) -> None:
         if request.origin is MATCH:
             for tier, tokens in enumerate(request.reused):
                 self._reused[tier] += sign * tokens
+            if request.tenant:
+                self.tenants[request.tenant].reused += sign * sum(request.reused)
 
     def reused_tokens(self) -> list[int]:
         """By tier. Tokens that `limit_reuse` takes back after a report come off later hits."""

@@ -35,6 +35,10 @@ class Job:
     context: Ints
     """The prompt of its present cache."""
     fill: Fill | None
+    tenant: str | None = None
+    max_reused_tokens: int | None = None
+    publish: bool = True
+    returns_within: float | None = None
 
     status: Status = "waiting"
     output: list[int] = attrs.Factory(list)
@@ -57,6 +61,15 @@ class Job:
     shared_tokens: int = 0
     times_followed: int = 0
     followers: dict[Job, None] = attrs.Factory(dict)
+    siblings: list[Job] = attrs.Factory(list)
+    """The other samples of its prompt, until it is first admitted."""
+    forks: bool = False
+    """Whether, as a follower, it waits to be forked from its leader."""
+
+    passed: tuple[int, int] | None = None
+    """The rank of the head of the line that it was admitted ahead of."""
+    slabs: int = 0
+    """Its promise, once that has been worked out."""
 
     @property
     def last_token(self) -> int:

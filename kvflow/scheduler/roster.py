@@ -16,8 +16,12 @@ from kvflow.log import CALLBACK_ERRORS, log
 from kvflow.manager import KVCacheManager
 from kvflow.runtime.line import Line
 from kvflow.runtime.tasks import Signal
+from kvflow.runtime.tenants import Turns
+from kvflow.scheduler.fill import start_fill
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import FinishReason, Job, Status
+from kvflow.scheduler.limits import Counters, Limits
+from kvflow.scheduler.passing import CANDIDATES, Gap
 from kvflow.scheduler.sharing import find_leader
 
 _RUNNING = (State.PREFILL, State.DECODE)
@@ -32,25 +36,6 @@ def has_ended(cache: Cache) -> bool:
 
 def _latest(jobs: dict[Job, None]) -> list[Job]:
     return list(itertools.islice(reversed(jobs), _LEADERS_TRIED))[::-1]
-
-
-@attrs.frozen
-class Limits:
-    rows: int
-    tokens: int
-    min_shared_tokens: int
-
-
-@attrs.define
-class Counters:
-    submitted: int = 0
-    finished: int = 0
-    steps: int = 0
-    rows: int = 0
-    tokens: int = 0
-    suspensions: int = 0
-    drops: int = 0
-    recomputed_tokens: int = 0
 
 
 class Roster:
@@ -70,12 +55,13 @@ class Roster:
         self._slow_look_ups = False  # Whether any has had to wait for a store.
         self.counters = Counters()
         self.generations: dict[Job, Generation] = {}  # Of those that are not finished.
-        self.line: Line[Job] = Line()
+        self.line: Line[Job] | Turns[Job] = Line()
         self.following: dict[Job, None] = {}
         self.loading: dict[Job, None] = {}
         self.prefilling: dict[Job, None] = {}
         self.decoding: list[Job] = []
         self._seats: dict[Job, int] = {}  # Where each is in `decoding`.
+        self.forking: dict[Job, None] = {}  # Those whose followers are to be forked now.
         self.victim: Job | None = None
         self.paused = False
         self._set_aside: dict[Job, None] = {}  # Suspended by a pause.
@@ -101,9 +87,9 @@ class Roster:
         return list(self.generations)
 
     @property
-    def _is_full(self) -> bool:
+    def _free_rows(self) -> int:
         seated = self.decoding, self.prefilling, self.loading, self.following
-        return sum(map(len, seated)) >= self.limits.rows
+        return self.limits.rows - sum(map(len, seated))
 
     def _set_status(self, job: Job, status: Status) -> None:
         job.status = status
@@ -116,6 +102,9 @@ class Roster:
     # Onto the device.
 
     def enqueue(self, job: Job, status: Status = "waiting") -> None:
+        if job.tenant is not None and isinstance(self.line, Line):
+            tenants = self.manager._admission.tenants
+            self.line = Turns(self.line, tenants, lambda one: one.cache._request)
         self.line.add(job, job.rank)
         self._set_status(job, status)
         self.wake()
@@ -131,7 +120,7 @@ class Roster:
             return
         self._look_ahead()
         spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))
-        while spare > 0 and not self._is_full and (job := self.line.head) is not None:
+        while spare > 0 and self._free_rows > 0 and (job := self.line.head) is not None:
             if has_ended(job.cache):
                 self.drop(job)
             elif not self._follow(job):
@@ -139,14 +128,64 @@ class Roster:
                     if not self._slow_look_ups and not job.cache.look_up():
                         self._slow_look_ups = True
                         self._look_ahead()
+                    self._let_others_pass(job, spare)
                     return
-                self.line.discard(job)
+                spare -= self._start(job)
+
+    def _start(self, job: Job) -> int:
+        """For one that has its room. Returns the tokens that it will take of the next step."""
+        self.line.discard(job)
+        self.loading[job] = None
+        if job.siblings:
+            self._gather_siblings(job)
+        self._land(job)
+        return self.chunk(job) if job.status == "prefill" else int(job.status == "decode")
+
+    def _let_others_pass(self, head: Job, spare: int) -> None:
+        """Under `max_utilization` requests grow, so any that passed could delay the head."""
+        config = self.manager.config
+        if config.admission != "guaranteed" or len(self.line) < 2 or head not in self.line.ranks:
+            return
+        gap = Gap(self.manager, head, self.residents)
+        for job in self.line.first(CANDIDATES) if gap.is_open else ():
+            if spare <= 0 or self._free_rows < 2:  # One is the head's.
+                return
+            if job is head or job not in self.line.ranks or has_ended(job.cache) or job.siblings:
+                continue
+            at_once = not job.has_run and len(job.context) <= min(spare, config.max_chunk_tokens)
+            if gap.admit(job, at_once):
+                spare -= self._start(job)
+
+    def _gather_siblings(self, leader: Job) -> None:
+        """They wait for all of the prompt but its last token, from which each samples its own."""
+        siblings, leader.siblings = leader.siblings, []
+        for job in siblings:
+            if job in self.line.ranks and not job.has_run and not leader.has_run:
+                if self._free_rows <= 0:
+                    return
+                self._step_aside(job, leader, len(leader.context) - 1)
+                job.forks = True
+
+    async def fork(self) -> None:
+        """A sibling that finds no room goes back in line, and will hit the prefix instead."""
+        for leader in list(self.forking):
+            for job in list(leader.followers):
+                if job.leader is not leader or not job.forks or self.cramped:
+                    continue
+                try:
+                    cache = await leader.cache.fork(request_id=job.cache.request_id)
+                except KVFlowError:
+                    break
+                if job.leader is not leader:  # One of the two has ended meanwhile.
+                    cache.cancel()
+                    continue
+                self._take_out(job)
+                job.cache.cancel()
+                job.cache, job.has_run, job.slabs = cache, True, 0
                 self.loading[job] = None
                 self._land(job)
-                if job.status == "prefill":
-                    spare -= self.chunk(job)
-                elif job.status == "decode":
-                    spare -= 1
+            self._dismiss_followers(leader)
+            del self.forking[leader]
 
     def _land_all(self) -> None:
         for job in list(self.loading):
@@ -174,12 +213,14 @@ class Roster:
         found = find_leader(job, computing, self.limits.min_shared_tokens, block_tokens)
         if found is None:
             return False
-        job.leader, job.shared_tokens = found
+        self._step_aside(job, *found)
         job.times_followed += 1
-        found[0].followers[job] = None
-        self.line.discard(job)
-        self.following[job] = None
         return True
+
+    def _step_aside(self, job: Job, leader: Job, shared_tokens: int) -> None:
+        job.leader, job.shared_tokens, job.forks = leader, shared_tokens, False
+        leader.followers[job] = self.following[job] = None
+        self.line.discard(job)
 
     def _dismiss_followers(self, leader: Job, up_to: float = float("inf")) -> None:
         for job in [one for one in leader.followers if one.shared_tokens <= up_to]:
@@ -210,30 +251,15 @@ class Roster:
         self._set_status(job, "prefill" if prefill else "decode")
 
     def _start_fill(self, job: Job) -> None:
-        fill, cache, job.fill = job.fill, job.cache, None
-
-        async def run() -> None:
-            assert fill is not None
-            await fill(cache)
-
-        def ended(task: asyncio.Task[None]) -> None:
+        def ended(task: asyncio.Task[None], error: EngineError | None) -> None:
             self.fills.remove(task)
-            failure = None if task.cancelled() else task.exception()
-            if job.filling is not task:  # It was dropped, and this kept its old pages.
-                cache.cancel()
-            else:
-                job.filling = None
-                if task.cancelled() or failure is not None:
-                    error = EngineError("filling its prefilled pages failed; submit it again")
-                    error.__cause__ = failure
-                    self.finish(job, "error", error)
-                if job in self.retiring:
-                    self._release(job)
+            if error is not None:
+                self.finish(job, "error", error)
+            if job in self.retiring:
+                self._release(job)
             self.wake()
 
-        job.filling = asyncio.create_task(run(), name="kvflow fill")
-        job.filling.add_done_callback(ended)
-        self.fills.add(job.filling)
+        self.fills.add(start_fill(job, ended))
 
     # On the device.
 
@@ -241,8 +267,10 @@ class Roster:
         """The most of its prompt that one step should compute."""
         end = min(len(job.context), job.position + self.manager.config.max_chunk_tokens)
         if self._recurrent:  # A state can be shared only where a chunk has ended.
-            stops = [job.cache.snapshot_position or end, *(f.shared_tokens for f in job.followers)]
-            end = min(end, *stops)
+            end = min(end, job.cache.snapshot_position or end)
+        for follower in job.followers:
+            if (self._recurrent or follower.forks) and follower.shared_tokens > job.position:
+                end = min(end, follower.shared_tokens)
         return end - job.position
 
     def prefilled(self, job: Job, count: int) -> None:
@@ -252,10 +280,13 @@ class Roster:
         self.counters.recomputed_tokens += max(0, min(count, job.furthest - job.position))
         job.position += count
         job.has_run = self.stale = True
-        self._dismiss_followers(job, job.position)
+        if job.followers and job.position == len(job.context) - 1:
+            self.forking[job] = None
+        self._dismiss_followers(job, job.position - (job in self.forking))
         if job.position == len(job.context) and job.status == "prefill":
             del self.prefilling[job]
             self._seat(job)
+            job.slabs = 0  # Under a window, its promise has shrunk.
             self._set_status(job, "decode")
 
     # Off the device.
@@ -371,6 +402,7 @@ class Roster:
                 context,
                 max_new_tokens=job.tokens_left,
                 max_decode_tokens=1 + self.manager.config.draft_tokens,
+                max_reused_tokens=None if job.output else job.max_reused_tokens,
                 **job.scope,
             )
         except RequestTooLargeError as error:  # The device has shrunk.
@@ -384,7 +416,7 @@ class Roster:
             job.cache.cancel()
         else:
             job.filling.cancel()
-        job.cache, job.context, job.position = cache, context, 0
+        job.cache, job.context, job.position, job.slabs = cache, context, 0, 0
         job.has_run, job.fill, job.filling, job.drafts = False, None, None, []
         self.enqueue(job, "suspended" if job.furthest else "waiting")
 
@@ -426,6 +458,8 @@ class Roster:
         if job.finish_reason == "cancelled":
             job.cache.cancel()
         else:
+            if job.returns_within is not None:
+                job.cache.expect_return(job.returns_within)
             job.cache.finish(job.error)
 
     def why_waiting(self, job: Job) -> WaitReason | None:
@@ -438,10 +472,12 @@ class Roster:
         if job.leader is not None:
             return WaitReason("prefix", behind=job.leader.cache.request_id)
         reason, head = job.cache.why_waiting() or WaitReason("step"), self.line.head
+        if reason.cause == "quota":
+            return reason
         if head is not None and head is not job:
             ahead = self.line.ahead_of(job)
             return attrs.evolve(reason, cause="queue", behind=head.cache.request_id, position=ahead)
-        if self._is_full:
+        if self._free_rows <= 0:
             return attrs.evolve(reason, cause="batch")
         short = any(pages > reason.pages_free[name] for name, pages in reason.pages_needed.items())
         if reason.cause == "copies":  # The manager has not refused it, or has not been asked yet.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import anyio
 import attrs
@@ -15,13 +15,17 @@ from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedErr
 from kvflow.layout.scope import MediaItems
 from kvflow.manager import MAX_PRIORITY, KVCacheManager
 from kvflow.model import as_int, whole_number
-from kvflow.runtime.arguments import checked_count
+from kvflow.runtime.arguments import checked_count, checked_id, checked_seconds
 from kvflow.runtime.origins import Salt
+from kvflow.runtime.tenants import Turns
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Fill, Job
-from kvflow.scheduler.roster import Limits, Roster
+from kvflow.scheduler.limits import Limits
+from kvflow.scheduler.roster import Roster
 from kvflow.scheduler.step import Step
 from kvflow.scheduler.stepper import Stepper
+
+MAX_SAMPLES = 1024
 
 _CLOSED = "the scheduler is closed; open a new one"
 
@@ -110,7 +114,17 @@ class Scheduler:
             self._harness.closing()
         self._stepper.close(InvalidStateError(_CLOSED))
 
+    @overload
     def submit(
+        self, prompt: Tokens, *, max_new_tokens: int, n: None = None, **options: Any
+    ) -> Generation: ...
+
+    @overload
+    def submit(
+        self, prompt: Tokens, *, max_new_tokens: int, n: int, **options: Any
+    ) -> list[Generation]: ...
+
+    def submit(  # type: ignore[misc]
         self,
         prompt: Tokens,
         *,
@@ -123,27 +137,35 @@ class Scheduler:
         media: MediaItems = (),
         prefilled: str | Fill | None = None,
         request_id: str | None = None,
-    ) -> Generation:
+        n: int | None = None,
+        max_reused_tokens: int | None = None,
+        publish: bool = True,
+        returns_within: float | None = None,
+        tenant: str | None = None,
+    ) -> Generation | list[Generation]:
         """Put a request in line. Each point of `priority` is worth `ageing_steps` of waiting.
 
         With `prefilled`, the KV of all but the prompt's last token comes from elsewhere. It is what
         `hand_off` returned, or an async function that is given the admitted cache to write into.
+
+        With `n`, it returns a list of that many samples, which share one prefill. `returns_within`
+        is the seconds within which the conversation will go on, or 0 if it will not.
         """
         self._check_open()
         if self._stepper.closed:
             raise InvalidStateError(_CLOSED)
         roster, counters = self._roster, self._roster.counters
-        if len(roster.line) >= self._max_waiting:
-            raise OverloadedError(
-                f"{self._max_waiting:,} requests are waiting already; retry later, "
-                "or raise max_waiting"
-            )
+        samples = 1 if n is None else _checked_samples(n, prefilled)
+        if len(roster.line) + samples > self._max_waiting:
+            self._refuse_unless_owed(tenant, samples)
+        if returns_within is not None:
+            returns_within = checked_seconds("returns_within", returns_within)
         context = tokens = read_tokens(prompt)
         tokens.flags.writeable = False
         new = checked_count("max_new_tokens", max_new_tokens, 0 if prefilled is None else 1)
         stops = list(stop_tokens) if isinstance(stop_tokens, Iterable) else stop_tokens
         stop = frozenset(read_tokens(stops).tolist())
-        rank = counters.steps - _checked_priority(priority) * self._ageing_steps, counters.submitted
+        due = counters.steps - _checked_priority(priority) * self._ageing_steps
         fill = prefilled if callable(prefilled) else None
         if prefilled is not None:
             if not (fill or isinstance(prefilled, str)) or not prefilled or len(tokens) < 2:
@@ -154,23 +176,49 @@ class Scheduler:
             context = tokens[:-1]
         items = tuple(media) if isinstance(media, Iterable) else media
         scope: dict[str, Any] = {"salt": salt, "adapter": adapter, "media": items}
-        cache = self._manager.create(
-            context,
-            max_new_tokens=new + len(tokens) - len(context),
-            max_decode_tokens=1 + self._manager.config.draft_tokens,
-            prefilled=prefilled if isinstance(prefilled, str) else fill is not None,
-            request_id=request_id,
-            **scope,
-        )
-        job = Job(cache, tokens, new, stop, rank, scope, context, fill)
-        if prefilled is not None:
-            job.has_run, job.reused_tokens = True, 0
-        generation = roster.generations[job] = Generation(roster, job, payload)
-        counters.submitted += 1
+        ids = [request_id] if n is None else _sample_ids(checked_id(request_id), samples)
+        jobs: list[Job] = []
+        for one_id in ids:  # They differ in nothing that could be refused.
+            cache = self._manager.create(
+                context,
+                max_new_tokens=new + len(tokens) - len(context),
+                max_decode_tokens=1 + self._manager.config.draft_tokens,
+                max_reused_tokens=max_reused_tokens,
+                prefilled=prefilled if isinstance(prefilled, str) else fill is not None,
+                request_id=one_id,
+                publish=publish,
+                tenant=tenant,
+                **scope,
+            )
+            job = Job(cache, tokens, new, stop, (due, counters.submitted), scope, context, fill)
+            job.tenant, job.publish, job.returns_within = tenant, bool(publish), returns_within
+            job.max_reused_tokens = as_int(max_reused_tokens)
+            if prefilled is not None:
+                job.has_run, job.reused_tokens = True, 0
+            counters.submitted += 1
+            jobs.append(job)
+        jobs[0].siblings = jobs[1:]
+        generations = [self._enqueue(job, payload) for job in jobs]
+        return generations[0] if n is None else generations
+
+    def _enqueue(self, job: Job, payload: Any) -> Generation:
+        generation = self._roster.generations[job] = Generation(self._roster, job, payload)
         if self._harness is not None:
             self._harness.add(generation)
-        roster.enqueue(job)
+        self._roster.enqueue(job)
+        if self._stepper.closed:  # By an on_status, between two samples.
+            self._roster.finish(job, "cancelled", InvalidStateError(_CLOSED))
         return generation
+
+    def _refuse_unless_owed(self, tenant: str | None, samples: int) -> None:
+        line, limit = self._roster.line, self._max_waiting
+        if samples > limit:
+            raise InvalidArgumentError(f"n is over max_waiting, {limit:,}; ask for fewer samples")
+        number = self._manager._admission.tenants.number_of(tenant)
+        if not (isinstance(line, Turns) and line.has_share(number, len(line) + samples - 1, limit)):
+            raise OverloadedError(
+                f"{len(line):,} requests are waiting already; retry later, or raise max_waiting"
+            )
 
     async def next_step(self, *, wait: bool = True) -> Step | None:
         """Wait until there is something to run. None once the scheduler is closed.
@@ -223,3 +271,17 @@ def _checked_priority(priority: Any) -> int:
             f"not {priority!r}"
         )
     return number
+
+
+def _checked_samples(n: Any, prefilled: object) -> int:
+    if (samples := checked_count("n", n, 1)) > MAX_SAMPLES:
+        raise InvalidArgumentError(f"n must be from 1 to {MAX_SAMPLES:,}, not {samples}")
+    if samples > 1 and prefilled is not None:
+        raise InvalidArgumentError("a prefilled request has one sample; leave out n or prefilled")
+    return samples
+
+
+def _sample_ids(request_id: str | None, samples: int) -> list[str | None]:
+    if request_id is None:
+        return [None] * samples
+    return [checked_id(f"{request_id}-{index}") for index in range(samples)]

@@ -15,9 +15,12 @@ def find_leader(
     With it comes the length that they share, in whole blocks: only those are published in prefill.
     """
     tokens, best, cached = job.context, None, None
+    most = len(tokens) - 1
+    if job.max_reused_tokens is not None:
+        most = min(most, job.max_reused_tokens)
     for other in others:
-        length = min(len(tokens) - 1, len(other.context))
-        if length < least or other.context[least - 1] != tokens[least - 1]:
+        length = min(most, len(other.context))
+        if length < least or not other.publish or other.context[least - 1] != tokens[least - 1]:
             continue
         if cached is None:
             cached = job.cache.probe()

@@ -139,6 +139,8 @@ class Stepper:
         self._preparing = True
         try:
             try:
+                if roster.forking:
+                    await roster.fork()
                 if roster.stale:
                     roster.admit()
                 was_cramped, roster.cramped = roster.cramped, False

@@ -192,7 +192,7 @@ async def test_the_line_is_bounded_and_says_why_each_request_waits():
         assert running.why_waiting().cause == "step"
         await engine.step()
         head = scheduler.submit(prompt(1, 20), max_new_tokens=8, request_id="head")
-        last = scheduler.submit([1], max_new_tokens=1)
+        last = scheduler.submit([1], max_new_tokens=16)  # Too large to pass the head.
         with pytest.raises(kvflow.OverloadedError, match="max_waiting"):
             scheduler.submit([1], max_new_tokens=1)
         await engine.step()
@@ -203,7 +203,7 @@ async def test_the_line_is_bounded_and_says_why_each_request_waits():
         reason = last.why_waiting()
         assert (reason.cause, reason.behind, reason.position) == ("queue", "head", 1)
         head.cancel()
-        await engine.step()
+        await engine.finish(last)
         assert last.finish_reason == "length"
 
 

@@ -28,7 +28,11 @@ async def play(settings, requests, *, overlap=False, rng=None, check_bytes=False
             tokens, new = request["prompt"], request["max_new_tokens"]
             if len(tokens) + new <= limit:
                 fill = engine.filler(tokens, rng) if request.get("prefilled") else None
-                wanted[scheduler.submit(**request | {"prefilled": fill})] = expected(tokens, new)
+                samples = 1 if fill else request.get("n", 1)
+                for one in scheduler.submit(**request | {"prefilled": fill, "n": samples}):
+                    wanted[one] = expected(tokens, new)
+        if any(request.get("tenant") for request in requests):
+            engine.manager.set_quota("a", cached=0, running=settings.device_size * 2 // 3, weight=2)
 
         def between_steps():
             if rng.random() < 0.02:
@@ -116,6 +120,7 @@ def run_seed(seed):
         extra_tokens=rng.choice([0, 0, 2]),
         max_chunk_tokens=rng.choice([16, 40]),
     )
+    tenants = rng.choice([[None], [None], [None, "a", "a", "b"]])
     requests = [
         {
             "prompt": prompt(rng.randrange(2), rng.choice([0, 0, 20]))
@@ -123,6 +128,8 @@ def run_seed(seed):
             "max_new_tokens": rng.randrange(1, 44),
             "priority": rng.randrange(-2, 3),
             "prefilled": rng.random() < 0.15,
+            "n": rng.choice([1, 1, 1, 1, 3]),
+            "tenant": rng.choice(tenants),
         }
         for number in range(rng.randrange(5, 10))
     ]

@@ -88,6 +88,22 @@ async def resize(worker: Worker) -> None:
         world.note("resized")
 
 
+@action(2)
+async def set_quota(worker: Worker) -> None:
+    world, random = worker.world, worker.world.random
+    size = world.config.device_size
+    cached, running = (random.choice((None, 0, size // 4, size // 2)) for _ in range(2))
+    worker.resized |= running is not None  # Either makes some requests too large.
+    tenant, weight = random.choice("ab"), random.choice((0.1, 1, 3))
+    worker.manager.set_quota(tenant, cached=cached, running=running, weight=weight)
+
+
+@action(2)
+async def expect_return(worker: Worker) -> None:
+    for cache in worker.caches[-3:]:
+        cache.expect_return(worker.world.random.choice((0, 3 * TICK, 100)))
+
+
 @action(1)
 async def warm_up(worker: Worker) -> None:
     world, manager, random = worker.world, worker.manager, worker.world.random

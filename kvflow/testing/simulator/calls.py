@@ -52,6 +52,8 @@ MISUSES: Table = {
         lambda manager: manager.prefetch([-1]),
         lambda manager: manager.keep([1], priority=-1),
         lambda manager: manager.resize("attic", 1),
+        lambda manager: manager.create([1], tenant=""),
+        lambda manager: manager.set_quota("c", cached=0, weight=0),
     ],
     Cache: [
         lambda cache: cache.reserve(-1, stream=Stream()),
@@ -61,6 +63,7 @@ MISUSES: Table = {
         lambda cache: cache.limit_reuse(-1),
         lambda cache: cache.fork(max_new_tokens=-1),
         lambda cache: cache.page_table(99),
+        lambda cache: cache.expect_return(-1),
     ],
     Batch: [
         lambda batch: batch.reserve([1] * (len(batch) + 1), stream=Stream()),
@@ -74,6 +77,7 @@ MISUSES: Table = {
     Scheduler: [
         lambda scheduler: scheduler.submit([], max_new_tokens=1),
         lambda scheduler: scheduler.submit([1], max_new_tokens=1, priority=1000),
+        lambda scheduler: scheduler.submit([1], max_new_tokens=1, n=0, tenant="c"),
         lambda scheduler: scheduler.__aenter__(),
     ],
     Step: [
@@ -88,6 +92,7 @@ FROM_ANOTHER_THREAD: Table = {
         lambda manager: manager.create([1]),
         lambda manager: manager.keep([1]),
         lambda manager: manager.clear(),
+        lambda manager: manager.set_quota("a"),
     ],
     Cache: [
         lambda cache: cache.cancel(),

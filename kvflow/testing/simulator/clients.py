@@ -152,6 +152,7 @@ class Client:
     def _options(self, job: Job) -> dict[str, Any]:
         self._world.note("create", (name := self._worker.request_id(), job))
         return job.scope | {
+            "tenant": self._random.choice(self._world.tenants),
             "max_new_tokens": job.new_tokens,
             "max_decode_tokens": self._decode_limit,
             "stream": self._stream,

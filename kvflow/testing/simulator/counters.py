@@ -9,7 +9,18 @@ import attrs
 from kvflow.errors import AuditError
 
 _GAUGES = frozenset(
-    {"waiting", "running", "states", "capacity_bytes", "used_bytes", "pages", "pages_in_use"}
+    {
+        "waiting",
+        "running_bytes",
+        "cached_bytes",
+        "host_cached_bytes",
+        "running",
+        "states",
+        "capacity_bytes",
+        "used_bytes",
+        "pages",
+        "pages_in_use",
+    }
 )
 """The figures that are as of now. Every other number is taken for a counter."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import Any
 
 import attrs
@@ -132,19 +133,32 @@ class ScheduledLoad:
 
         may_fill = job.prompt_length > 1 and job.new_tokens and not job.placed
         stop = [0] if world.chance(0.1) else []
-        generation = self._scheduler.submit(
+        fills = may_fill and world.chance(0.1)
+        generations = self._scheduler.submit(
             job.prompt,
             max_new_tokens=job.new_tokens,
             priority=self._random.choice((0, 0, 1, -1)),
             stop_tokens=stop,
             payload=payload,
             request_id=self._worker.request_id(),
-            prefilled=fill if may_fill and world.chance(0.1) else None,
+            prefilled=fill if fills else None,
+            n=1 if fills else self._random.choice((1, 1, 1, 1, 2, 3)),
+            max_reused_tokens=self._random.choice((None,) * 7 + (job.prompt_length // 2,)),
+            publish=not world.chance(0.05),
+            returns_within=self._random.choice((None, None, None, 0, 5 * TICK)),
+            tenant=self._random.choice(world.tenants),
             **job.scope,
         )
-        world.note("submit", (generation.request_id, job))
-        async with generation:
-            received = await self._read(generation)
+        world.note("submit", (generations[0].request_id, job))
+        async with contextlib.AsyncExitStack() as stack:
+            for generation in generations:
+                await stack.enter_async_context(generation)
+            for generation in generations:
+                self._check(generation, job, stop, await self._read(generation))
+
+    def _check(
+        self, generation: Generation, job: Job, stop: list[int], received: list[int]
+    ) -> None:
         expected = job.tokens[job.prompt_length :]
         if stop and stop[0] in expected:
             expected = expected[: expected.index(stop[0]) + 1]
@@ -152,7 +166,7 @@ class ScheduledLoad:
             expected = expected[: len(received)]
         if received != expected:
             raise WrongBytesError(f"{generation.request_id} got {received}, not {expected}")
-        world.note("generated", generation.request_id)
+        self._world.note("generated", generation.request_id)
 
     async def _read(self, generation: Generation) -> list[int]:
         world, received = self._world, []

@@ -67,6 +67,7 @@ class World:
         self.record: list[tuple[float, str, object]] = []
         self.failure: BaseException | None = None
         self.tasks: dict[asyncio.Task[None], None] = {}
+        self.tenants = (None, "a", "a", "b") if self.chance(0.3) else (None,)
         self.repeats = 0.7
         """How often a request begins as an earlier one did."""
         self.at_next: dict[str, list[Callable[[], object]]] = defaultdict(list)

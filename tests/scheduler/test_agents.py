@@ -1,0 +1,126 @@
+"""Samples of one prompt, limits on sharing, hints, and small requests passing a large one."""
+
+import random
+
+import pytest
+from serving import MODELS, POLICIES, config, expected, prompt, serving
+
+import kvflow
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("publish", [False, True])
+async def test_samples_share_one_prefill(model, overlap, publish):
+    tokens = prompt(1, 75)
+    async with serving(config(120, model), max_batch_tokens=32) as (scheduler, engine):
+        samples = scheduler.submit(tokens, max_new_tokens=5, n=4, publish=publish, request_id="r")
+        await engine.finish(*samples, overlap=overlap)
+        assert [one.request_id for one in samples] == ["r-0", "r-1", "r-2", "r-3"]
+        assert [one.tokens for one in samples] == [expected(tokens, 5)] * 4
+        assert [one.reused_tokens for one in samples] == [0, 74, 74, 74]
+        assert scheduler.stats().tokens == 74 + 4 * 5
+        assert bool(await engine.manager.probe(tokens + expected(tokens, 5))) == publish
+
+
+@pytest.mark.parametrize("admission", POLICIES)
+@pytest.mark.parametrize(("pages", "rows"), [(7, 8), (100, 2)])
+async def test_samples_that_find_no_room_or_row_follow_later(admission, pages, rows):
+    tokens = prompt(1, 75)
+    async with serving(config(pages, admission=admission), max_batch_size=rows) as (
+        scheduler,
+        engine,
+    ):
+        samples = scheduler.submit(tokens, max_new_tokens=20, n=5)
+        await engine.finish(*samples)
+        assert [one.tokens for one in samples] == [expected(tokens, 20)] * 5
+        assert all(one.reused_tokens >= 64 for one in samples[1:])
+
+
+@pytest.mark.parametrize("steps", range(4))
+@pytest.mark.parametrize("cancelled", [0, 1])
+async def test_a_cancelled_sample_leaves_the_others(steps, cancelled):
+    tokens = prompt(1, 40)
+    async with serving(config(50), max_batch_tokens=24) as (scheduler, engine):
+        samples = scheduler.submit(tokens, max_new_tokens=5, n=3)
+        for _ in range(steps):
+            await engine.step()
+        samples.pop(cancelled).cancel()
+        await engine.finish(*samples)
+        assert [one.tokens for one in samples] == [expected(tokens, 5)] * 2
+
+
+async def test_reuse_is_limited_even_beside_a_request_that_computes_the_prefix():
+    tokens = prompt(1, 200)
+    async with serving(config(50)) as (scheduler, engine):
+        both = [scheduler.submit(tokens, max_new_tokens=1, max_reused_tokens=n) for n in (None, 0)]
+        assert len(await engine.step()) == 2
+        later = scheduler.submit(tokens, max_new_tokens=1, max_reused_tokens=40)
+        await engine.finish(later)
+        assert [one.reused_tokens for one in (*both, later)] == [0, 0, 40]
+
+
+async def test_the_hint_decides_which_conversation_stays():
+    async with serving(config(16)) as (scheduler, engine):
+        for number, seconds in enumerate([60, None, 0, None, None]):
+            await engine.finish(
+                scheduler.submit(prompt(number, 64), max_new_tokens=1, returns_within=seconds)
+            )
+        hits = [await engine.manager.probe(prompt(number, 65)) for number in range(3)]
+        assert hits[0] == 64
+        assert hits[1] > hits[2] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n": 0},
+        {"n": 10**6},
+        {"n": 2, "prefilled": print},
+        {"n": 2, "max_reused_tokens": -1},
+        {"returns_within": -1},
+        {"returns_within": "soon"},
+        {"tenant": 7},
+    ],
+)
+async def test_a_bad_option_submits_nothing(options):
+    async with serving(config(16)) as (scheduler, _):
+        with pytest.raises(kvflow.InvalidArgumentError):
+            scheduler.submit([1, 2, 3], max_new_tokens=1, **options)
+        assert scheduler.stats().submitted == 0
+
+
+async def first_steps(shapes, pages, **options):
+    """The step in which each request, of a prompt length and new tokens, first runs."""
+    async with serving(config(pages, device="meta")) as (scheduler, engine):
+        requests = [
+            scheduler.submit(prompt(number, length), max_new_tokens=new, **options)
+            for number, (length, new) in enumerate(shapes)
+        ]
+        first = {}
+        while not all(one.finish_reason for one in requests):
+            for one in (await engine.step()).requests:
+                first.setdefault(one, len(engine.sizes))
+    return [first[one] for one in requests]
+
+
+async def test_small_requests_take_the_room_that_the_head_will_not_need():
+    # 24 pages: 10 run, the head needs 18, and three of 2 pages fit beside it.
+    first = await first_steps([(100, 60), (280, 8), *[(2, 30)] * 4], 24, stop_tokens=[9999])
+    assert first == [1, 61, 1, 1, 1, 31]
+
+
+async def test_a_request_that_ends_before_the_head_could_start_passes_it():
+    shapes = [(100, 60), (376, 8), (20, 12)]
+    assert await first_steps(shapes, 24) == [1, 61, 1]
+    assert (await first_steps(shapes, 24, stop_tokens=[9999]))[2] > 61  # The first may end at once.
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_passing_never_delays_the_head(seed):
+    rng = random.Random(seed)
+    running = [(rng.randrange(20, 90), rng.randrange(5, 60)) for _ in range(3)]
+    left = 40 - sum(-(-sum(shape) // 16) for shape in running)
+    shapes = [*running, (16 * rng.randrange(left + 1, 40) - 4, 4)]
+    small = [(rng.randrange(1, 60), rng.randrange(1, 70)) for _ in range(12)]
+    assert (await first_steps(shapes + small, 40))[3] == (await first_steps(shapes, 40))[3]
