@@ -1,6 +1,7 @@
-"""An OpenAI-compatible chat server: FastAPI, kvflow's scheduler and a Hugging Face model.
+"""An OpenAI-compatible server: FastAPI, kvflow's scheduler and a Hugging Face model.
 
-It serves /v1/chat/completions, /v1/models, /metrics, and the live state graph at /graph.
+It serves /v1/chat/completions, /v1/completions, /v1/models, /health, /metrics, and the live state
+graph at /graph.
 """
 
 import argparse
@@ -12,7 +13,8 @@ import signal
 import sys
 import time
 import uuid
-from typing import Literal
+from collections import Counter
+from typing import Annotated, Literal
 
 import anyio
 import jinja2
@@ -22,7 +24,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StrictInt, model_validator
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -31,6 +33,22 @@ from kvflow.integrations.prometheus import Collector
 from kvflow.integrations.transformers import PagedModel, model_spec
 
 MAX_BODY_BYTES = 4 << 20
+MAX_CHOICES = 128
+# Clients send these unasked. They are accepted with the values that change nothing.
+NEUTRAL = {
+    "best_of": [1],
+    "echo": [False],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "parallel_tool_calls": [False, True],
+    "response_format": [{"type": "text"}],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "top_logprobs": [0],
+}
 STATUS_CODES = {
     kvflow.InvalidArgumentError: 400,
     kvflow.RequestTooLargeError: 400,
@@ -55,35 +73,71 @@ class Message(BaseModel):
         }
 
 
-class Chat(BaseModel, extra="forbid"):  # An option that would be ignored is refused.
+Stop = Annotated[str, Field(max_length=1000)]
+
+
+class Options(BaseModel, extra="forbid"):  # An option that would be ignored is refused.
     model: str
-    messages: list[Message] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, gt=0, le=1)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    n: Literal[1] | None = None
-    stream: bool | None = None
-    stream_options: dict[str, bool] | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: dict[str, bool | None] = {}
     user: str | None = None
+    metadata: dict[str, str] | None = None
     cache_salt: str | None = None  # Only requests with the same salt share prefixes.
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_defaults(cls, body):
+        def is_default(name, value):
+            return value is None or any(
+                type(value) is type(one) and value == one for one in NEUTRAL.get(name, ())
+            )
+
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if not is_default(name, value)}
+
+
+class Chat(Options):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+
+
+class Completion(Options):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: int = Field(16, ge=1)
 
 
 class Sampler:
-    def __init__(self, chat):
-        self.temperature = 1.0 if chat.temperature is None else chat.temperature
-        self.top_p = chat.top_p or 1.0
-        self.random = torch.Generator()
-        self.random.manual_seed(self.random.seed() if chat.seed is None else chat.seed)
+    def __init__(self, options, index):
+        self.options, self.counts, self.random = options, Counter(), torch.Generator()
+        seed = self.random.seed() if options.seed is None else options.seed
+        self.random.manual_seed((seed + index) % 2**64)
 
     def __call__(self, logits):
-        if self.temperature < 1e-5:
+        options, logits = self.options, logits.to("cpu", torch.float32, copy=True)
+        if options.frequency_penalty or options.presence_penalty:
+            counts = torch.tensor(list(self.counts.values()))
+            logits[list(self.counts)] -= (
+                counts * options.frequency_penalty + options.presence_penalty
+            )
+        self.counts[token := self.draw(logits)] += 1
+        return token
+
+    def draw(self, logits):
+        if self.options.temperature < 1e-5:
             return int(logits.argmax())
-        chances = (logits.cpu() / self.temperature).softmax(-1)
-        if self.top_p < 1:
+        chances = (logits / self.options.temperature).softmax(-1)
+        if self.options.top_p < 1:
             ranked, order = chances.sort(descending=True)
-            chances[order[1:][ranked.cumsum(0)[:-1] >= self.top_p]] = 0
+            chances[order[1:][ranked.cumsum(0)[:-1] >= self.options.top_p]] = 0
         return int(torch.multinomial(chances, 1, generator=self.random))
 
 
@@ -122,13 +176,50 @@ async def text_of(generation, tokenizer):
         yield text
 
 
-def usage_of(generation):
-    prompt, completion = len(generation.prompt), len(generation.tokens)
+class Choice:
+    """One answer, as text."""
+
+    def __init__(self, generation, tokenizer, stop):
+        self.generation, self.tokenizer = generation, tokenizer
+        self.stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self.finish_reason = None
+
+    async def pieces(self):
+        """Its text up to the first stop. What may be the start of one is held back."""
+        held, longest = "", max(map(len, self.stops), default=0)
+        async with contextlib.aclosing(text_of(self.generation, self.tokenizer)) as decoded:
+            async for text in decoded:
+                held += text
+                if found := [held.index(stop) for stop in self.stops if stop in held]:
+                    self.generation.cancel()
+                    held, self.finish_reason = held[: min(found)], "stop"
+                    break
+                safe = max(0, len(held) - longest)
+                while held[safe:] and not any(stop.startswith(held[safe:]) for stop in self.stops):
+                    safe += 1
+                if safe:
+                    yield held[:safe]
+                    held = held[safe:]
+        if held:
+            yield held
+        self.finish_reason = self.finish_reason or self.generation.finish_reason
+
+    async def text(self):
+        return "".join([piece async for piece in self.pieces()])
+
+
+def usage_of(choices, n):
+    """The samples of one prompt count it once."""
+    firsts = [choice.generation for choice in choices[::n]]
+    prompt, completion = (
+        sum(len(one.prompt) for one in firsts),
+        sum(len(one.generation.tokens) for one in choices),
+    )
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": generation.reused_tokens},
+        "prompt_tokens_details": {"cached_tokens": sum(one.reused_tokens for one in firsts)},
     }
 
 
@@ -137,31 +228,44 @@ def error_body(message, status):
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
-async def events(generation, pieces, header, include_usage):
+async def events(choices, header, options):
+    chat = isinstance(options, Chat)
+    kind = "chat.completion.chunk" if chat else "text_completion"
+
     def event(**fields):
-        return f"data: {json.dumps({**header, 'object': 'chat.completion.chunk', **fields})}\n\n"
+        return f"data: {json.dumps({**header, 'object': kind, **fields})}\n\n"
 
-    def delta(finish_reason=None, **fields):
-        return event(choices=[{"index": 0, "delta": fields, "finish_reason": finish_reason}])
+    def delta(index, finish_reason=None, **fields):
+        news = {"delta": fields} if chat else {"text": fields.get("content", ""), "logprobs": None}
+        return event(choices=[{"index": index, **news, "finish_reason": finish_reason}])
 
-    yield delta(role="assistant", content="")
+    unfinished = {index: choice.pieces() for index, choice in enumerate(choices)}
+    for index in unfinished if chat else ():
+        yield delta(index, role="assistant", content="")
     try:
-        async for text in pieces:
-            yield delta(content=text)
+        while unfinished:
+            for index, pieces in list(unfinished.items()):
+                if (text := await anext(pieces, None)) is not None:
+                    yield delta(index, content=text)
+                else:
+                    del unfinished[index]
+                    yield delta(index, choices[index].finish_reason)
     except kvflow.KVFlowError as error:
         yield f"data: {json.dumps(error_body(str(error), 500))}\n\n"
         return
-    yield delta(generation.finish_reason)
-    if include_usage:
-        yield event(choices=[], usage=usage_of(generation))
+    if options.stream_options.get("include_usage"):
+        yield event(choices=[], usage=usage_of(choices, options.n))
     yield "data: [DONE]\n\n"
 
 
-async def cancel_on_disconnect(request, generation):
+async def cancel_on_disconnect(request, generations):
     """The server also reports a disconnect once the response is complete."""
-    async with generation:
+    try:
         while (await request.receive())["type"] != "http.disconnect":
             pass
+    finally:
+        for generation in generations:
+            generation.cancel()
 
 
 def create_app(model, tokenizer, manager, scheduler, tasks):
@@ -179,29 +283,67 @@ def create_app(model, tokenizer, manager, scheduler, tasks):
         except (jinja2.TemplateError, TypeError, UnicodeError) as error:
             raise kvflow.InvalidArgumentError(f"cannot read the messages: {error!r}") from None
 
-    @app.post("/v1/chat/completions")
-    async def complete(chat: Chat, request: Request):
-        prompt = await anyio.to_thread.run_sync(tokenize, chat)
-        room = max(1, manager.max_sequence_length - len(prompt))
-        generation = scheduler.submit(
-            prompt,
-            max_new_tokens=chat.max_completion_tokens or chat.max_tokens or room,
-            stop_tokens=stop if isinstance(stop, list) else [stop],
-            payload=Sampler(chat),
-            salt=chat.cache_salt,
-            request_id=f"chatcmpl-{uuid.uuid4().hex}",
-        )
-        tasks.start_soon(cancel_on_disconnect, request, generation)
-        pieces = text_of(generation, tokenizer)
-        header = {"id": generation.request_id, "created": int(time.time()), "model": name}
-        if chat.stream:
-            include_usage = (chat.stream_options or {}).get("include_usage")
-            stream = events(generation, pieces, header, include_usage)
+    def tokenize_prompts(prompt):
+        single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        try:
+            prompts = [
+                tokenizer(one)["input_ids"] if isinstance(one, str) else one
+                for one in ([prompt] if single else prompt)
+            ]
+        except (TypeError, UnicodeError):
+            raise kvflow.InvalidArgumentError("the prompt is not valid Unicode") from None
+        vocabulary = model.get_input_embeddings().num_embeddings
+        if any(not 0 <= token < vocabulary for one in prompts for token in one):
+            raise kvflow.InvalidArgumentError(f"token ids must be from 0 to {vocabulary - 1}")
+        return prompts
+
+    async def answer(prompts, options, max_tokens, request):
+        if len(prompts) * options.n > MAX_CHOICES:
+            raise kvflow.InvalidArgumentError(f"ask for at most {MAX_CHOICES} answers at once")
+        chat = isinstance(options, Chat)
+        request_id, generations = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", []
+        tasks.start_soon(cancel_on_disconnect, request, generations)
+        for number, prompt in enumerate(prompts):
+            generations += scheduler.submit(
+                prompt,
+                n=options.n,
+                max_new_tokens=max_tokens or max(1, manager.max_sequence_length - len(prompt)),
+                stop_tokens=stop if isinstance(stop, list) else [stop],
+                salt=options.cache_salt,
+                request_id=f"{request_id}-{number}",
+            )
+        for index, generation in enumerate(generations):
+            generation.payload = Sampler(options, index)
+        choices = [Choice(generation, tokenizer, options.stop) for generation in generations]
+        header = {"id": request_id, "created": int(time.time()), "model": name}
+        if options.stream:
+            stream = events(choices, header, options)
             return StreamingResponse(stream, media_type="text/event-stream")
-        message = {"role": "assistant", "content": "".join([text async for text in pieces])}
-        choice = {"index": 0, "message": message, "finish_reason": generation.finish_reason}
-        usage = usage_of(generation)
-        return {**header, "object": "chat.completion", "choices": [choice], "usage": usage}
+        # Read together, so that each ends as soon as it meets a stop.
+        texts = await asyncio.gather(*(choice.text() for choice in choices))
+        answers = [
+            {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
+            | ({"message": {"role": "assistant", "content": text}} if chat else {"text": text})
+            for index, (choice, text) in enumerate(zip(choices, texts, strict=True))
+        ]
+        kind = "chat.completion" if chat else "text_completion"
+        return {**header, "object": kind, "choices": answers, "usage": usage_of(choices, options.n)}
+
+    @app.post("/v1/chat/completions")
+    async def chat(chat: Chat, request: Request):
+        prompt = await anyio.to_thread.run_sync(tokenize, chat)
+        return await answer([prompt], chat, chat.max_completion_tokens or chat.max_tokens, request)
+
+    @app.post("/v1/completions")
+    async def complete(completion: Completion, request: Request):
+        prompts = await anyio.to_thread.run_sync(tokenize_prompts, completion.prompt)
+        return await answer(prompts, completion, completion.max_tokens, request)
+
+    @app.get("/health")
+    async def health():
+        """It answers as long as the engine runs: a failed engine ends the server."""
+        stats = scheduler.stats()
+        return {"status": "ok", "running": stats.running, "waiting": stats.waiting}
 
     @app.get("/v1/models")
     async def models():

@@ -298,7 +298,7 @@ async def test_a_request_that_cannot_be_served_is_a_400(serving, openai):
             ([user("Hi")], {"max_tokens": 2000, "stream": True}, "1,?024"),
             ([user("Hi")], {"max_tokens": 10**30}, "tokens"),
             ([], {}, "messages"),
-            ([user("Hi")], {"stop": ["."]}, "stop"),
+            ([user("Hi")], {"logprobs": True}, "logprobs"),
             ([user("Hi")], {"temperature": -1}, "temperature"),
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
@@ -306,6 +306,65 @@ async def test_a_request_that_cannot_be_served_is_a_400(serving, openai):
         for body in (b"{", rb'{"model": "", "messages": [{"role": "user", "content": "\ud800"}]}'):
             with pytest.raises(openai.BadRequestError):
                 await client.post("/chat/completions", content=body, cast_to=object)
+
+
+async def test_what_clients_send_by_default_changes_nothing(serving, expected):
+    defaults = {"stop": None, "frequency_penalty": 0, "presence_penalty": 0.0, "n": 1}
+    defaults |= {"logprobs": False, "logit_bias": {}, "tools": None, "seed": None, "top_p": 1}
+    async with serving() as (client, _):
+        answer = await ask(client, [user("Hello")], **defaults)
+        assert answer.choices[0].message.content == expected([user("Hello")], 24)
+        assert (await client.get(f"{client.base_url}../health", cast_to=object))["status"] == "ok"
+
+
+async def test_a_stop_ends_the_text_even_across_tokens(serving, expected):
+    chat = [user("Hello")]
+    whole = expected(chat, 24)
+    stop = whole[4:7]
+    async with serving() as (client, _):
+        answer = (await ask(client, chat, stop=stop)).choices[0]
+        chunks = [one async for one in await ask(client, chat, stop=["", stop], stream=True)]
+        assert answer.message.content == text_in(chunks) == whole[: whole.index(stop)]
+        assert answer.finish_reason == chunks[-1].choices[0].finish_reason == "stop"
+        assert (await ask(client, chat, stop=whole[-2:] + "never")).choices[
+            0
+        ].message.content == whole
+
+
+async def test_n_samples_differ_and_count_their_prompt_once(serving):
+    async with serving() as (client, _):
+        options = {"n": 3, "temperature": 1, "seed": 5}
+        answer = await ask(client, [user("Hello")], **options)
+        texts = [choice.message.content for choice in answer.choices]
+        assert len(set(texts)) == 3
+        assert (
+            answer.usage.prompt_tokens == (await ask(client, [user("Hello")])).usage.prompt_tokens
+        )
+        chunks = [one async for one in await ask(client, [user("Hello")], stream=True, **options)]
+        for index, text in enumerate(texts):
+            assert text_in(one for one in chunks if one.choices[0].index == index) == text
+
+
+async def test_completions_take_text_tokens_or_several_prompts(serving, tokenizer, openai):
+    async with serving() as (client, _):
+
+        def complete(prompt, **options):
+            return client.completions.create(model="any", prompt=prompt, temperature=0, **options)
+
+        text = (await complete("Once upon")).choices[0].text
+        assert text
+        assert (await complete(tokenizer.encode("Once upon"))).choices[0].text == text
+        assert [one.text for one in (await complete(["Hm", "Once upon"], n=2)).choices[2:]] == [
+            text
+        ] * 2
+        assert (
+            "".join([one.choices[0].text async for one in await complete("Once upon", stream=True)])
+            == text
+        )
+        assert (await complete("Once upon", frequency_penalty=-2)).choices[0].text != text
+        for prompt in ([], [10**6], ["fine", ""]):
+            with pytest.raises(openai.BadRequestError):
+                await complete(prompt)
 
 
 async def test_sampling_follows_the_seed_and_top_p(serving, expected):
