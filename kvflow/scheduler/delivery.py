@@ -6,7 +6,7 @@ from collections import deque
 from operator import attrgetter
 
 from kvflow.scheduler.job import Job
-from kvflow.scheduler.roster import Roster
+from kvflow.scheduler.queues import Queues
 
 _has_reader = attrgetter("reader")
 
@@ -14,8 +14,8 @@ _has_reader = attrgetter("reader")
 class Delivery:
     """Most steps have the rows of the last one and finish none. Those run no Python per row."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, queues: Queues) -> None:
+        self._queues = queues
         self._rows: list[Job] = []
         self._finished = 0
         self._outputs: list[list[int]] = []
@@ -23,7 +23,7 @@ class Delivery:
         self._safe_steps = 0  # Before any of the rows reaches its length.
 
     def deliver(self, rows: list[Job], tokens: list[int]) -> None:
-        counters = self._roster.counters
+        counters = self._queues.counters
         same = rows == self._rows and counters.finished == self._finished
         if same and self._safe_steps and self._stop_tokens.isdisjoint(tokens):
             self._safe_steps -= 1
@@ -52,9 +52,9 @@ class Delivery:
                 continue
             job.output.append(token)
             if token in job.stop_tokens:
-                self._roster.finish(job, "stop")
+                self._queues.finish(job, "stop")
             elif len(job.output) == job.max_new_tokens:
-                self._roster.finish(job, "length")
+                self._queues.finish(job, "length")
             else:
                 going_on += 1
                 if job.reader is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflow.scheduler.job import Ints, Job
-from kvflow.scheduler.roster import Roster
+from kvflow.scheduler.queues import Queues
 
 
 @attrs.define(eq=False)
@@ -26,9 +26,9 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._speculates = bool(roster.manager.config.draft_tokens)
+    def __init__(self, queues: Queues) -> None:
+        self._queues = queues
+        self._speculates = bool(queues.manager.config.draft_tokens)
         self._ones, self._all = np.ones(0, np.int32), np.ones(0, np.bool_)
         self._sampled_rows: list[Job] = []
         self._sampled = self._ones
@@ -39,9 +39,9 @@ class Planner:
 
     def plan(self, running: Plan | None) -> Plan | None:
         """The next step, which may be prepared while `running` has not been reported."""
-        roster, carried = self._roster, None
+        queues, carried = self._queues, None
         if running is None:
-            decoding = roster.decoding.copy()
+            decoding = queues.decoding.copy()
             tokens = self._sampled if decoding == self._sampled_rows else _last_tokens(decoding)
         else:
             decoding, tokens, carried = self._carry_over(running)
@@ -50,17 +50,17 @@ class Planner:
             self._all = self._ones.astype(np.bool_)
             self._ones.flags.writeable = self._all.flags.writeable = False
         plan = Plan(decoding, tokens, self._ones, [], decoding, [], carried, self._all)
-        spare = roster.limits.tokens - len(decoding)
+        spare = queues.limits.tokens - len(decoding)
         if self._speculates:
-            spare -= _add_drafts(plan, spare // 2 if roster.prefilling else spare)
-        if roster.prefilling:
+            spare -= _add_drafts(plan, spare // 2 if queues.prefilling else spare)
+        if queues.prefilling:
             self._add_chunks(plan, spare)
         return plan if plan.rows else None
 
     def _carry_over(self, running: Plan) -> tuple[list[Job], Ints, Ints]:
         """Rows whose last token is being sampled sit out."""
         index = {job: number for number, job in enumerate(running.sampling)}
-        rows = [job for job in self._roster.decoding if job.tokens_left > (job in index)]
+        rows = [job for job in self._queues.decoding if job.tokens_left > (job in index)]
         carried = np.array([index.get(job, -1) for job in rows], np.int32)
         tokens = np.zeros(len(rows), np.int32)
         for row in np.flatnonzero(carried < 0):
@@ -70,10 +70,10 @@ class Planner:
     def _add_chunks(self, plan: Plan, spare: int) -> None:
         pieces, plan.sampling = [plan.tokens], plan.rows.copy()
         samples = []
-        for job in self._roster.prefilling:
+        for job in self._queues.prefilling:
             if not spare:
                 break
-            count = min(spare, self._roster.chunk(job))
+            count = min(spare, self._queues.chunk(job))
             spare -= count
             pieces.append(job.context[job.position : job.position + count])
             plan.rows.append(job)

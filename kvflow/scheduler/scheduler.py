@@ -21,7 +21,7 @@ from kvflow.runtime.tenants import Turns
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Fill, Job
 from kvflow.scheduler.limits import Limits
-from kvflow.scheduler.roster import Roster
+from kvflow.scheduler.queues import Queues
 from kvflow.scheduler.step import Step
 from kvflow.scheduler.stepper import Stepper
 
@@ -82,34 +82,34 @@ class Scheduler:
         self._ageing_steps = whole_number("ageing_steps", ageing_steps, 1)
         self._manager = manager
         self._harness = getattr(manager, "_submissions", None)  # A checked manager has them.
-        self._roster = Roster(manager, limits, on_status)
+        self._queues = Queues(manager, limits, on_status)
         batch = manager.batch(max_rows=rows, max_tokens=tokens) if fixed_tables else manager.batch()
-        self._stepper = Stepper(self._roster, batch)
+        self._stepper = Stepper(self._queues, batch)
         self._unwatch: Callable[[], None] | None = None
 
     async def __aenter__(self) -> Self:
         if self._unwatch is not None:
             raise InvalidStateError("a scheduler opens only once; make a new one")
-        self._unwatch = self._manager.watch(self._roster.wake)
+        self._unwatch = self._manager.watch(self._queues.wake)
         return self
 
     async def __aexit__(self, *error: object) -> None:
         """Closes it, and takes back the pages of steps that were never reported."""
-        jobs = self._roster.unfinished + list(self._roster.retiring)
+        jobs = self._queues.unfinished + list(self._queues.retiring)
         self.close()
         self._stepper.abandon()
         assert self._unwatch is not None
         self._unwatch()
         with anyio.move_on_after(self._manager.config.close_timeout):
             await self._stepper.forget_next()
-            if fills := list(self._roster.fills):
+            if fills := list(self._queues.fills):
                 await asyncio.wait(fills)
             for job in jobs:
                 await job.cache.release_resources()
 
     def close(self) -> None:
         """End every request with an error, refuse new ones and end the engine's loop."""
-        self._roster.check_thread()
+        self._queues.check_thread()
         if self._harness is not None:
             self._harness.closing()
         self._stepper.close(InvalidStateError(_CLOSED))
@@ -154,9 +154,9 @@ class Scheduler:
         self._check_open()
         if self._stepper.closed:
             raise InvalidStateError(_CLOSED)
-        roster, counters = self._roster, self._roster.counters
+        queues, counters = self._queues, self._queues.counters
         samples = 1 if n is None else _checked_samples(n, prefilled)
-        if len(roster.line) + samples > self._max_waiting:
+        if len(queues.line) + samples > self._max_waiting:
             self._refuse_unless_owed(tenant, samples)
         if returns_within is not None:
             returns_within = checked_seconds("returns_within", returns_within)
@@ -202,16 +202,16 @@ class Scheduler:
         return generations[0] if n is None else generations
 
     def _enqueue(self, job: Job, payload: Any) -> Generation:
-        generation = self._roster.generations[job] = Generation(self._roster, job, payload)
+        generation = self._queues.generations[job] = Generation(self._queues, job, payload)
         if self._harness is not None:
             self._harness.add(generation)
-        self._roster.enqueue(job)
+        self._queues.enqueue(job)
         if self._stepper.closed:  # By an on_status, between two samples.
-            self._roster.finish(job, "cancelled", InvalidStateError(_CLOSED))
+            self._queues.finish(job, "cancelled", InvalidStateError(_CLOSED))
         return generation
 
     def _refuse_unless_owed(self, tenant: str | None, samples: int) -> None:
-        line, limit = self._roster.line, self._max_waiting
+        line, limit = self._queues.line, self._max_waiting
         if samples > limit:
             raise InvalidArgumentError(f"n is over max_waiting, {limit:,}; ask for fewer samples")
         number = self._manager._admission.tenants.number_of(tenant)
@@ -241,7 +241,7 @@ class Scheduler:
     def resume(self) -> None:
         """End a pause."""
         self._check_open()
-        self._roster.resume()
+        self._queues.resume()
 
     def __aiter__(self) -> Self:
         return self
@@ -252,14 +252,14 @@ class Scheduler:
         return step
 
     def stats(self) -> SchedulerStats:
-        roster = self._roster
-        counters = roster.counters
-        waiting = len(roster.line) + len(roster.following)
+        queues = self._queues
+        counters = queues.counters
+        waiting = len(queues.line) + len(queues.following)
         running = counters.submitted - counters.finished - waiting
         return SchedulerStats(waiting, running, **attrs.asdict(counters))
 
     def _check_open(self) -> None:
-        self._roster.check_thread()
+        self._queues.check_thread()
         if self._unwatch is None:
             raise InvalidStateError("the scheduler is not open; use it in `async with`")
 

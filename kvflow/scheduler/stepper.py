@@ -23,14 +23,14 @@ from kvflow.scheduler.delivery import Delivery
 from kvflow.scheduler.generation import Generation
 from kvflow.scheduler.job import Ints, Job
 from kvflow.scheduler.plan import Plan, Planner
-from kvflow.scheduler.roster import Roster, has_ended
+from kvflow.scheduler.queues import Queues, has_ended
 from kvflow.scheduler.step import Step
 
 
 class Stepper:
-    def __init__(self, roster: Roster, batch: Batch) -> None:
-        self._roster, self._batch = roster, batch
-        self._planner, self._delivery = Planner(roster), Delivery(roster)
+    def __init__(self, queues: Queues, batch: Batch) -> None:
+        self._queues, self._batch = queues, batch
+        self._planner, self._delivery = Planner(queues), Delivery(queues)
         self._rows: list[Job] = []  # Those of the batch.
         self._requests: tuple[Generation, ...] = ()
         self._running: list[Plan] = []  # At most two, oldest first.
@@ -54,7 +54,7 @@ class Stepper:
     async def next_step(self) -> Step | None:
         self._check_reported()
         await asyncio.sleep(0)  # Clients get their turn even if the engine never waits.
-        roster = self._roster
+        queues = self._queues
         while not self.closed:
             if self._next is not None:
                 await asyncio.wait([self._next])
@@ -63,10 +63,10 @@ class Stepper:
                 step = await self._prepare(None)
             if step is not None:
                 return step
-            if roster.stale and not roster.paused:
+            if queues.needs_admission and not queues.paused:
                 await asyncio.sleep(0)
             elif not self.closed:
-                await roster.changed.wait()
+                await queues.changed.wait()
         if self.failure is not None:
             raise self.failure
         return None
@@ -98,15 +98,15 @@ class Stepper:
         return None
 
     async def pause(self, restart: bool) -> None:
-        roster = self._roster
+        queues = self._queues
         if self._running and self._next is None and self._engine is asyncio.current_task():
             raise InvalidStateError("this task's step is not reported yet; report it, then pause")
-        roster.paused = True
+        queues.paused = True
         await self.forget_next()
-        while roster.paused and not self.closed:
-            if not (self._running or self._preparing) and await roster.set_aside(restart):
+        while queues.paused and not self.closed:
+            if not (self._running or self._preparing) and await queues.set_aside(restart):
                 return
-            await roster.changed.wait()
+            await queues.changed.wait()
         if not self.closed:
             raise InvalidStateError("the scheduler was resumed before it had paused; pause again")
 
@@ -125,7 +125,7 @@ class Stepper:
         self._check_oldest(plan)
         if len(self._running) > 1:
             raise InvalidStateError("the next step is prepared already; report this one")
-        if self._roster.manager.config.draft_tokens:  # Positions depend on what is accepted.
+        if self._queues.manager.config.draft_tokens:  # Positions depend on what is accepted.
             return None
         await self._commit(plan, plan.tokens, plan.counts)
         return await self._prepare(plan)
@@ -133,39 +133,39 @@ class Stepper:
     async def _prepare(self, running: Plan | None) -> Step | None:
         if self._preparing:
             raise InvalidStateError("a step is being prepared; use one engine loop")
-        roster = self._roster
-        if roster.paused:
+        queues = self._queues
+        if queues.paused:
             return None
         self._preparing = True
         try:
             try:
-                if roster.forking:
-                    await roster.fork()
-                if roster.stale:
-                    roster.admit()
-                was_cramped, roster.cramped = roster.cramped, False
+                if queues.forking:
+                    await queues.fork()
+                if queues.needs_admission:
+                    queues.admit()
+                was_out_of_pages, queues.out_of_pages = queues.out_of_pages, False
                 plan = await self._reserve(running)
-                roster.stale |= was_cramped and not roster.cramped
+                queues.needs_admission |= was_out_of_pages and not queues.out_of_pages
             finally:
                 self._preparing = False
-                roster.settle_victim()
-                if roster.paused:
-                    roster.changed.notify()
+                queues.settle_victim()
+                if queues.paused:
+                    queues.changed.notify()
         except KVFlowError as error:  # The manager has failed or closed.
             self.close(error, failed=True)
             raise
         if plan is None:
             return None
         self._running.append(plan)
-        roster.launch(plan.rows)
-        counters = roster.counters
+        queues.launch(plan.rows)
+        counters = queues.counters
         counters.steps += 1
         counters.rows += len(plan.rows)
         counters.tokens += len(plan.tokens)
         return Step(self, plan, self._batch, self._requests)
 
     async def _reserve(self, running: Plan | None) -> Plan | None:
-        roster = self._roster
+        queues = self._queues
         while (plan := self._planner.plan(running)) is not None:
             try:
                 self._seat(plan)
@@ -177,20 +177,20 @@ class Stepper:
             except KVFlowError:
                 if not any(map(has_ended, self._batch.caches)):
                     raise
-                lost = [job for job in roster.residents if has_ended(job.cache)]
+                lost = [job for job in queues.residents if has_ended(job.cache)]
                 if lost and running is not None:
                     return None
                 for job in lost:
-                    roster.drop(job)
+                    queues.drop(job)
             else:
                 return plan
         return None
 
     async def _make_room(self) -> bool:
         try:
-            return await self._roster.make_room()
+            return await self._queues.make_room()
         except InvalidStateError:
-            if self._roster.victim is not None:
+            if self._queues.victim is not None:
                 raise
             return True  # Its client cancelled it while it was being suspended.
 
@@ -201,13 +201,13 @@ class Stepper:
             self._batch.set_rows([job.cache for job in rows])
             self._rows, self._requests = (
                 rows,
-                tuple(map(self._roster.generations.__getitem__, rows)),
+                tuple(map(self._queues.generations.__getitem__, rows)),
             )
 
     # Reporting.
 
     def _check_oldest(self, plan: Plan) -> None:
-        self._roster.check_thread()
+        self._queues.check_thread()
         if plan not in self._running:
             raise InvalidStateError("this step was reported already; await the next one")
         if plan is not self._running[0] or self._preparing:
@@ -234,7 +234,7 @@ class Stepper:
             await self._commit(plan, plan.tokens, plan.counts)
         self._retire_oldest()
         self._deliver(plan, tokens)
-        if (limit := self._roster.manager.config.draft_tokens) > 0:
+        if (limit := self._queues.manager.config.draft_tokens) > 0:
             for row, job in enumerate(plan.sampling):
                 job.drafts = [] if guesses is None else guesses[row][:limit]
         if self._running and (carried := self._running[0].carried) is not None:
@@ -252,7 +252,7 @@ class Stepper:
             raise
         self._committed = plan
         for job, count in plan.chunks:
-            self._roster.prefilled(job, count)
+            self._queues.prefilled(job, count)
 
     async def _accept(self, plan: Plan, accepted: list[int]) -> None:
         """Commit all but the rejected drafts, and hand out the accepted ones."""
@@ -268,12 +268,12 @@ class Stepper:
         self._delivery.deliver(plan.sampling, sampled.tolist())
         for job, _ in plan.chunks:
             if not job.max_new_tokens and job.position == len(job.context):
-                self._roster.finish(job, "length")
+                self._queues.finish(job, "length")
         self._planner.remember(plan.sampling, sampled)
 
     def _retire_oldest(self) -> None:
         del self._running[0]
-        self._roster.retire_oldest_step()
+        self._queues.retire_oldest_step()
 
     async def fail(self, plan: Plan, cause: BaseException) -> None:
         if self._abandoned:
@@ -281,16 +281,16 @@ class Stepper:
         self._check_oldest(plan)
         if not isinstance(cause, BaseException):
             raise InvalidArgumentError("fail takes the exception that the forward pass raised")
-        roster, published = self._roster, self._committed is plan
+        queues, published = self._queues, self._committed is plan
         # Only the type is named: the cause's message could hold a prompt.
         error = EngineError(f"its forward pass failed with {type(cause).__name__}; submit it again")
         error.__cause__ = cause
         # After prepare_next its pages were published, and any request may have matched them.
-        for job in roster.residents if published else plan.rows:
-            roster.finish(job, "error", error)
+        for job in queues.residents if published else plan.rows:
+            queues.finish(job, "error", error)
         self._retire_oldest()
         if published and self.failure is None:
-            await roster.manager.clear()
+            await queues.manager.clear()
 
     # Closing.
 
@@ -298,9 +298,9 @@ class Stepper:
         if failed:
             self.failure = error
         self.closed = True
-        for job in self._roster.unfinished:
-            self._roster.finish(job, "error" if failed else "cancelled", error)
-        self._roster.wake()
+        for job in self._queues.unfinished:
+            self._queues.finish(job, "error" if failed else "cancelled", error)
+        self._queues.wake()
 
     def abandon(self) -> None:
         """The engine has stopped, so no report is coming."""

@@ -38,7 +38,7 @@ def _latest(jobs: dict[Job, None]) -> list[Job]:
     return list(itertools.islice(reversed(jobs), _LEADERS_TRIED))[::-1]
 
 
-class Roster:
+class Queues:
     """A request that is not finished is in exactly one of its collections, or is the victim that
     a step is being made room with. None in `line` or `following` holds a device page.
     """
@@ -70,12 +70,12 @@ class Roster:
         self._in_flight: list[list[Job]] = []  # The rows of each step that is not yet reported.
         self._busy: set[Job] | None = None  # The same as one set, made when first asked for.
         self.changed = Signal()
-        self.stale = False  # Whether admission could now decide otherwise.
+        self.needs_admission = False  # Whether admission could now decide otherwise.
         # The running rows wait for room, so whoever was admitted would be dropped again at once.
-        self.cramped = False
+        self.out_of_pages = False
 
     def wake(self) -> None:
-        self.stale = True
+        self.needs_admission = True
         self.changed.notify()
 
     @property
@@ -111,12 +111,12 @@ class Roster:
 
     def admit(self) -> None:
         """Start the first in line, for as long as the next step has a row and a token for it."""
-        self.stale = False
+        self.needs_admission = False
         for paused in list(self._set_aside):
             if paused in self._set_aside and paused.cache.state not in _RUNNING:
                 self._bring_back(paused)
         self._land_all()
-        if self.cramped:
+        if self.out_of_pages:
             return
         self._look_ahead()
         spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))
@@ -170,7 +170,7 @@ class Roster:
         """A sibling that finds no room goes back in line, and will hit the prefix instead."""
         for leader in list(self.forking):
             for job in list(leader.followers):
-                if job.leader is not leader or not job.forks or self.cramped:
+                if job.leader is not leader or not job.forks or self.out_of_pages:
                     continue
                 try:
                     cache = await leader.cache.fork(request_id=job.cache.request_id)
@@ -226,7 +226,7 @@ class Roster:
         for job in [one for one in leader.followers if one.shared_tokens <= up_to]:
             self._take_out(job)
             self.line.add(job, job.rank)
-            self.stale = True
+            self.needs_admission = True
 
     def _land(self, job: Job) -> None:
         """Let it run, if its pages have arrived."""
@@ -279,7 +279,7 @@ class Roster:
             job.reused_tokens = job.position
         self.counters.recomputed_tokens += max(0, min(count, job.furthest - job.position))
         job.position += count
-        job.has_run = self.stale = True
+        job.has_run = self.needs_admission = True
         if job.followers and job.position == len(job.context) - 1:
             self.forking[job] = None
         self._dismiss_followers(job, job.position - (job in self.forking))
@@ -330,11 +330,11 @@ class Roster:
         job = max(running + droppable, key=lambda one: one.rank, default=None)
         if job is not None and job.filling is not None:
             self.drop(job)
-            self.cramped = True  # Until the fill has let go of its pages.
+            self.out_of_pages = True  # Until the fill has let go of its pages.
             return False
         # Suspending the only row that can run would leave no step to make room for.
         if job is None or job in self.loading or (arriving and len(running) == 1):
-            self.cramped = True
+            self.out_of_pages = True
             return False
         if not job.has_run or len(running) == 1:
             self.drop(job)
