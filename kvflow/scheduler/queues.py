@@ -63,7 +63,7 @@ class Queues:
         self._seats: dict[Job, int] = {}  # Where each is in `decoding`.
         self.forking: dict[Job, None] = {}  # Those whose followers are to be forked now.
         self.victim: Job | None = None
-        self.paused = False
+        self.pauses: set[object] = set()  # One for each call of `pause` that is in force.
         self._set_aside: dict[Job, None] = {}  # Suspended by a pause.
         self.retiring: dict[Job, None] = {}  # Finished, but a step or a fill still has their pages.
         self.fills: set[asyncio.Task[None]] = set()
@@ -85,6 +85,10 @@ class Queues:
     @property
     def unfinished(self) -> list[Job]:
         return list(self.generations)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.line) + len(self.following) + len(self._set_aside)
 
     @property
     def _free_rows(self) -> int:
@@ -367,14 +371,14 @@ class Queues:
         return False
 
     async def set_aside(self, restart: bool) -> bool:
-        """Suspend or drop all that hold pages. False while some of those are still arriving."""
+        """Suspend all that run, or drop all. False while copies or fills have yet to end."""
         self._land_all()
-        if restart:
-            for job in self.unfinished:
-                if job.finish_reason is None and (job.cache.tier or job.has_run or job.fill):
-                    self.drop(job)
-            return not self.fills
-        if self.loading:
+        # A fill has no deadline, and one whose load failed may wait for the room of those that run.
+        stuck = [job for job in self.loading if job.filling or job.cache.tier != "device"]
+        for job in self.unfinished if restart else stuck:
+            if job.finish_reason is None:
+                self.drop(job)
+        if self.loading or self.fills:
             return False
         suspending = []
         for job in self.residents:
@@ -390,7 +394,7 @@ class Queues:
         return True
 
     def resume(self) -> None:
-        self.paused = False
+        self.pauses.clear()
         self.wake()
 
     def drop(self, job: Job) -> None:
@@ -441,7 +445,7 @@ class Queues:
     def retire_oldest_step(self) -> None:
         del self._in_flight[0]
         self._busy = None
-        if self.paused:
+        if self.pauses:
             self.changed.notify()
         if self.retiring:
             for job in list(self.retiring):
@@ -465,7 +469,7 @@ class Queues:
     def why_waiting(self, job: Job) -> WaitReason | None:
         if job.status in ("prefill", "decode", "finished"):
             return None
-        if self.paused:
+        if self.pauses:
             return WaitReason("paused")
         if job.status == "loading":
             return WaitReason("copies")

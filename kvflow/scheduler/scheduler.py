@@ -156,7 +156,7 @@ class Scheduler:
             raise InvalidStateError(_CLOSED)
         queues, counters = self._queues, self._queues.counters
         samples = 1 if n is None else _checked_samples(n, prefilled)
-        if len(queues.line) + samples > self._max_waiting:
+        if queues.waiting + samples > self._max_waiting:
             self._refuse_unless_owed(tenant, samples)
         if returns_within is not None:
             returns_within = checked_seconds("returns_within", returns_within)
@@ -211,13 +211,13 @@ class Scheduler:
         return generation
 
     def _refuse_unless_owed(self, tenant: str | None, samples: int) -> None:
-        line, limit = self._queues.line, self._max_waiting
+        line, waiting, limit = self._queues.line, self._queues.waiting, self._max_waiting
         if samples > limit:
             raise InvalidArgumentError(f"n is over max_waiting, {limit:,}; ask for fewer samples")
         number = self._manager._admission.tenants.number_of(tenant)
-        if not (isinstance(line, Turns) and line.has_share(number, len(line) + samples - 1, limit)):
+        if not (isinstance(line, Turns) and line.has_share(number, waiting + samples - 1, limit)):
             raise OverloadedError(
-                f"{len(line):,} requests are waiting already; retry later, or raise max_waiting"
+                f"{waiting:,} requests are waiting already; retry later, or raise max_waiting"
             )
 
     async def next_step(self, *, wait: bool = True) -> Step | None:
@@ -234,6 +234,7 @@ class Scheduler:
 
         It waits for steps to be reported. With `restart`, requests give up their KV instead, and
         compute it again from their prompts and tokens so far: on new weights, if there are any.
+        If this call is cancelled, the scheduler goes on.
         """
         self._check_open()
         await self._stepper.pause(bool(restart))
@@ -252,9 +253,7 @@ class Scheduler:
         return step
 
     def stats(self) -> SchedulerStats:
-        queues = self._queues
-        counters = queues.counters
-        waiting = len(queues.line) + len(queues.following)
+        counters, waiting = self._queues.counters, self._queues.waiting
         running = counters.submitted - counters.finished - waiting
         return SchedulerStats(waiting, running, **attrs.asdict(counters))
 

@@ -63,7 +63,7 @@ class Stepper:
                 step = await self._prepare(None)
             if step is not None:
                 return step
-            if queues.needs_admission and not queues.paused:
+            if queues.needs_admission and not queues.pauses:
                 await asyncio.sleep(0)
             elif not self.closed:
                 await queues.changed.wait()
@@ -82,6 +82,7 @@ class Stepper:
                 return None
             self._next = None
             if (step := begun.result()) is not None:
+                self._count(self._running[0])
                 return step
         steps = self._prepare(None).__await__()
         try:
@@ -101,12 +102,17 @@ class Stepper:
         queues = self._queues
         if self._running and self._next is None and self._engine is asyncio.current_task():
             raise InvalidStateError("this task's step is not reported yet; report it, then pause")
-        queues.paused = True
-        await self.forget_next()
-        while queues.paused and not self.closed:
-            if not (self._running or self._preparing) and await queues.set_aside(restart):
-                return
-            await queues.changed.wait()
+        queues.pauses.add(pause := object())
+        try:
+            await self.forget_next()
+            while pause in queues.pauses and not self.closed:
+                if not (self._running or self._preparing) and await queues.set_aside(restart):
+                    return
+                await queues.changed.wait()
+        except BaseException:
+            queues.pauses.discard(pause)
+            queues.wake()
+            raise
         if not self.closed:
             raise InvalidStateError("the scheduler was resumed before it had paused; pause again")
 
@@ -134,7 +140,7 @@ class Stepper:
         if self._preparing:
             raise InvalidStateError("a step is being prepared; use one engine loop")
         queues = self._queues
-        if queues.paused:
+        if queues.pauses:
             return None
         self._preparing = True
         try:
@@ -149,7 +155,7 @@ class Stepper:
             finally:
                 self._preparing = False
                 queues.settle_victim()
-                if queues.paused:
+                if queues.pauses:
                     queues.changed.notify()
         except KVFlowError as error:  # The manager has failed or closed.
             self.close(error, failed=True)
@@ -158,11 +164,15 @@ class Stepper:
             return None
         self._running.append(plan)
         queues.launch(plan.rows)
-        counters = queues.counters
+        if self._next is None:  # Otherwise it counts once it is taken, which it may never be.
+            self._count(plan)
+        return Step(self, plan, self._batch, self._requests)
+
+    def _count(self, plan: Plan) -> None:
+        counters = self._queues.counters
         counters.steps += 1
         counters.rows += len(plan.rows)
         counters.tokens += len(plan.tokens)
-        return Step(self, plan, self._batch, self._requests)
 
     async def _reserve(self, running: Plan | None) -> Plan | None:
         queues = self._queues
