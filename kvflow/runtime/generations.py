@@ -16,6 +16,7 @@ import numpy as np
 
 from kvflow.errors import StoreError
 from kvflow.log import log
+from kvflow.runtime.ranked_shard import RankedStores
 from kvflow.runtime.tasks import Tasks, detach
 from kvflow.stores.backoff import pauses
 from kvflow.stores.chain import StoreChain
@@ -23,7 +24,7 @@ from kvflow.stores.store import Keys
 
 
 class Generations:
-    def __init__(self, stores: StoreChain, tasks: Tasks) -> None:
+    def __init__(self, stores: StoreChain | RankedStores, tasks: Tasks) -> None:
         self._stores, self._tasks = stores, tasks
         self.current = 0
         self.changes = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -90,7 +91,7 @@ class KVFlowStorage(HiCacheStorage):
         return _by_pool(transfers, self._backend.read)
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return _by_pool(transfers, lambda *pages: self._backend.write(*pages, _prefix(extra_info)))
+        return _by_pool(transfers, partial(self._backend.write, prefix=_prefix(extra_info)))
 
     def get(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InvalidStateError("kvflow moves pages in the host pool; use the _v1 or _v2 calls")
