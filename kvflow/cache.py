@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvflow.devices.device import Stream
 from kvflow.errors import InvalidStateError
+from kvflow.layout.scope import EncoderInput
 from kvflow.lifecycle import State
 from kvflow.runtime.admission import Admission, WaitReason
 from kvflow.runtime.arguments import checked_count, checked_id, checked_length, checked_seconds
@@ -86,6 +87,11 @@ class Cache:
     def committed_tokens(self) -> int:
         """The tokens whose KV it has, which is the position of the next one."""
         return self._request.sequence.committed
+
+    @property
+    def encoder_input(self) -> EncoderInput | None:
+        """The one that it was given among its `media`."""
+        return self._request.encoder_input
 
     @property
     def needs_encoder(self) -> bool:

@@ -18,7 +18,7 @@ from kvflow.errors import ConfigError, InvalidArgumentError
 from kvflow.events import MAX_BLOCKS, EventSource, EventStream
 from kvflow.graph import StateGraph
 from kvflow.layout.capacity import largest
-from kvflow.layout.scope import MediaItems
+from kvflow.layout.scope import MediaItems, split_media
 from kvflow.lifecycle import State
 from kvflow.placement import Placements
 from kvflow.ranks import Ranks
@@ -179,12 +179,16 @@ class KVCacheManager:
         if tenant is not None:
             self._admission.tenants.check(tenant, count, length, step)
 
+        if self._room.layout.has_encoder and isinstance(media, Iterable):
+            media = tuple(media)
         sequence = origins.open(prompt, salt, adapter, media, length)
         if prefilled:
             request = origins.begin_prefilled(sequence, ticket, request_id, step)
         else:
             request = origins.begin(sequence, MATCH, request_id, step)
             request.reuse_limit = limit
+        if sequence.encoder_length:
+            _, request.encoder_input = split_media(media)
         if stream is not None:
             request.stream = stream
         if not publish:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 
@@ -33,6 +34,10 @@ class Kind:
         `encoded` is the length of its encoder's output.
         """
         return -(-end // block)
+
+    def oldest(self, position: Any) -> Any:
+        """The first position, sinks aside, that a token reads. It takes arrays too."""
+        return position * 0
 
     def table_length(self, blocks: int, encoded_blocks: int) -> int:
         return blocks
@@ -75,7 +80,7 @@ class Window(Kind):
     def _peak(self, block: int, first: int, last: int, reach: int, end: int) -> int:
         def held(position: int) -> int:
             sinks = -(-min(position, self.sinks) // block)
-            stale = max(0, self._oldest(position) // block - sinks)
+            stale = max(0, self.oldest(position) // block - sinks)
             return -(-min(position + reach, end) // block) - stale
 
         # The count falls only when a block goes stale, and stops rising once `end` is in reach. So
@@ -84,7 +89,7 @@ class Window(Kind):
         positions = (first, last, *self._before_falls(turn, block))
         return max(held(position) for position in positions if first <= position <= last)
 
-    def _oldest(self, position: int) -> int:
+    def oldest(self, position: Any) -> Any:
         return position + 1 - self.window
 
     def _before_falls(self, turn: int, block: int) -> Iterable[int]:
@@ -103,12 +108,12 @@ class Chunks(Window):
     def native(self) -> core.LayerKind:
         return core.ChunkedAttention(self.window)
 
-    def _oldest(self, position: int) -> int:
+    def oldest(self, position: Any) -> Any:
         return position - position % self.window
 
     def _before_falls(self, turn: int, block: int) -> Iterable[int]:
         period = math.lcm(self.window, block)  # After it, chunks meet blocks in the same way.
-        before = self._oldest(turn + 1) - 1
+        before = self.oldest(turn + 1) - 1
         return range(before + self.window, before - period, -self.window)
 
 

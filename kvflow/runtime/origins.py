@@ -55,7 +55,9 @@ class Origins:
 
     def _forget_prefixes(self) -> None:
         for request in self._placements:
-            request.stale |= request.sequence.on_device or request.sequence.committed > 0
+            sequence = request.sequence
+            encoded = sequence.encoder_length > 0 and not sequence.needs_encoder
+            request.stale |= sequence.on_device or sequence.committed > 0 or encoded
         self._books.clear()
         identity = self._room.layout.identity
         for sequence in (*(request.sequence for request in self._placements), *self._probes):
@@ -206,6 +208,7 @@ class Origins:
         origin = WARM_UP if parent.origin is WARM_UP else FORK if parent.sequence.filled else FILL
         child = self.begin(sequence, origin, request_id, parent.step)
         child.stream, child.admitted, child.reused = parent.stream, True, parent.reused
+        child.encoder_input = parent.encoder_input
         child.stale, child.unshared = parent.stale, parent.unshared
         self._placements.move(child, LOADING)
         return child

@@ -13,6 +13,7 @@ from kvflow import lifecycle
 from kvflow._native import core
 from kvflow.devices.device import Stream
 from kvflow.errors import InvalidStateError, KVFlowError
+from kvflow.layout.scope import EncoderInput
 from kvflow.lifecycle import State
 from kvflow.placement import NEW, Place
 from kvflow.runtime.offload import Parcel
@@ -80,6 +81,7 @@ class Request:
     parcel: Parcel | None = None
     tenant: int = 0
     """The number of who is charged for it, if anyone is."""
+    encoder_input: EncoderInput | None = None
 
     reuse_limit: int | None = None
     """Set while its position is still to be matched."""

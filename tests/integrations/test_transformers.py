@@ -24,7 +24,6 @@ from kvflow.model.hf.families import SIZED as FAMILIES
 
 BLOCK = 4
 REFUSED = {
-    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], "latent attention"),
     **dict.fromkeys(["falcon_mamba", "jamba", "mamba"], "Mamba 1"),
 }
 # A window, a full layer and a recurrent one each follow one of the other kinds.
@@ -74,7 +73,10 @@ class PoisonedModel(PagedModel):
             if isinstance(layer, kvflow.Recurrent):
                 pool[0 if written else [0, pages[0]]] = 0xFF
                 continue
-            pool = pool if config.layout == "NHD" else pool.transpose(2, 3)
+            if isinstance(layer, kvflow.LatentAttention):
+                pool = pool[:, None]
+            elif config.layout == "HND":
+                pool = pool.transpose(2, 3)
             pool[0] = torch.nan
             for block in range(written // BLOCK, len(pages)):
                 pool[pages[block], :, max(0, written - block * BLOCK) :] = torch.nan
@@ -424,6 +426,7 @@ async def test_running_other_tokens_than_the_prompt_ends_the_request(model):
     ("family", "changes", "cause"),
     [
         *[(family, {}, cause) for family, cause in REFUSED.items()],
+        ("deepseek_v32", {"num_key_value_heads": 4}, "sparse or compressed attention"),
         ("falcon", {"alibi": True}, "FalconForCausalLM uses ALiBi"),
         ("llama", {"is_causal": False}, "bidirectional attention"),
         ("gpt2", {"add_cross_attention": True}, "cross attention"),
@@ -432,6 +435,16 @@ async def test_running_other_tokens_than_the_prompt_ends_the_request(model):
 def test_a_model_that_cannot_be_served_is_refused_by_name(family, changes, cause):
     with pytest.raises(kvflow.ConfigError, match=cause):
         model_spec(tiny_model(family, **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [("roberta", {"is_decoder": True}, "other logits"), ("minimax", {}, "other than its own")],
+)
+async def test_a_model_that_fails_its_trial_is_refused(family, changes, cause):
+    with pytest.raises(kvflow.ConfigError, match=cause):
+        async with serving(tiny_model(family, num_hidden_layers=2, **changes), device_size="1MiB"):
+            pass
 
 
 def test_only_a_language_model_is_taken():

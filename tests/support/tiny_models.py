@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvflow.model.hf.families import FAMILIES
+from kvflow.model.hf.layout import KNOWN
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -64,7 +64,7 @@ def tiny_settings(family, **changes):
     written = TINY | {key: size for key, size in SMALLER.items() if hasattr(defaults, key)}
     if "mamba" in family:
         written.pop("intermediate_size", None)
-    if FAMILIES[family].windowed:
+    if KNOWN[family].windowed:
         written["sliding_window"] = WINDOW
     return written | CHANGES.get(family, {}) | changes
 

@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
 
-from kvflow.integrations.transformers.attention import PagedAttention
+from kvflow.integrations.transformers.attention import PagedAttention, Scores, attend
+from kvflow.integrations.transformers.encoder import CrossPages
 from kvflow.integrations.transformers.pages import PageAccess
+from kvflow.integrations.transformers.passes import Pass, Step
 from kvflow.integrations.transformers.support import unsupported
-from kvflow.model import Attention, Layer, Recurrent
+from kvflow.model import Attention, LatentAttention, Layer
+from kvflow.model.kinds import Encoded, State
 
 ATTENTION_NAME = "kvflow"
-STATE = "state"
-Group = int | str | None
-"""Layers that share a page table: their window, None for full attention, or STATE."""
 
 _CONVOLUTION, _RECURRENT = 0, 1
+_UNDESCRIBED = "has attention layers that its config does not describe"
 _WITHOUT_EFFECT = {
     "dropout",
     "logits_to_keep",
@@ -37,10 +38,6 @@ _WITHOUT_EFFECT = {
 _current: contextvars.ContextVar[ForwardPass] = contextvars.ContextVar("kvflow_forward_pass")
 
 
-def group_of(layer: Attention | Recurrent) -> Group:
-    return layer.window if isinstance(layer, Attention) else STATE
-
-
 class ForwardPass(Cache):
     """One call of the model, on rows that each add the same number of tokens. It keeps no KV.
 
@@ -52,47 +49,77 @@ class ForwardPass(Cache):
         model: PreTrainedModel,
         layers: tuple[Layer, ...],
         access: PageAccess,
-        rows: NDArray[np.int64],
-        positions: NDArray[np.int64],
-        page_tables: dict[Group, NDArray[np.int64]],
+        step: Step,
+        part: Pass,
     ) -> None:
         super().__init__(layers=[])
-        device = access.pools.device
         self._model, self._access = model, access
-        self._rows = torch.from_numpy(rows).to(device)
-        self._positions = torch.from_numpy(positions).to(device)
+        rows, positions = part.rows, step.positions[part.tokens]
+        self._ids, self._rows, self._positions = map(
+            self._tensor, (step.ids[part.tokens], rows, positions)
+        )
+        self._start = int(positions[0, 0])
+        self.asked_for_position = False
+        """Whether the model took one position for all the rows."""
         groups = {
-            group: PagedAttention(access, rows, positions, table[rows], group)
-            for group, table in page_tables.items()
-            if not isinstance(group, str)
+            kind: PagedAttention(access, rows, positions, table[rows], kind)
+            for kind, table in step.tables.items()
+            if kind.grows
         }
+        owners = [layers[layer._owner(number)] for number, layer in enumerate(layers)]
+        self._layers = layers
         self._attention = {
-            number: groups[layer.window]
-            for number, layer in enumerate(layers)
-            if isinstance(layer, Attention)
+            number: groups[owner._kind()]
+            for number, owner in enumerate(owners)
+            if isinstance(owner, Attention | LatentAttention)
         }
-        self._unwritten = {(n, part) for n in access.pools.states for part in range(2)}
-        if STATE in page_tables:
-            self._state_pages = torch.from_numpy(page_tables[STATE][rows, :1]).to(device)
+        self._given_history: set[int] = set()
+        self._unwritten = {
+            (number, index)
+            for number, parts in access.pools.states.items()
+            for index in range(len(parts))
+        }
+        if (states := step.tables.get(State())) is not None:
+            self._state_from = self._tensor(states[rows, part.state_from, None])
+            self._state_to = self._tensor(states[rows, part.state_to, None])
             self._fresh = self._positions[:, 0] == 0
+        self._cross, self._encoded = None, step.encoded[rows[0]]
+        if (cross := step.tables.get(Encoded())) is not None:
+            self._cross = CrossPages(access, self._rows, cross[rows], self._encoded)
 
-    def run(self, tokens: Tensor, all_logits: bool) -> Tensor:
-        """[rows, tokens or 1, vocabulary]."""
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._access.pools.device)
+
+    def run(self, encoder_output: Tensor | None, all_logits: bool) -> Tensor:
+        """[rows, tokens or 1, vocabulary]. Without `encoder_output`, the pages have its KV."""
+        inputs: dict[str, Any]
+        if self._cross is None:
+            inputs = {"input_ids": self._ids, "position_ids": self._positions, "cache": self}
+            inputs["logits_to_keep"] = 0 if all_logits else 1
+        else:
+            inputs = self._decoder_inputs(self._cross, encoder_output)
         undo = _current.set(self)
         try:
-            logits: Tensor = self._model(
-                input_ids=tokens,
-                position_ids=self._positions,
-                cache=self,
-                use_cache=True,
-                logits_to_keep=0 if all_logits else 1,
-                return_dict=True,
-            ).logits
+            logits: Tensor = self._model(**inputs, use_cache=True, return_dict=True).logits
         finally:
             _current.reset(undo)
-        if missed := [*self._attention, *(layer for layer, _ in self._unwritten)]:
+        missed = [*self._attention, *(layer for layer, _ in self._unwritten)]
+        if self._cross is not None:
+            due = set() if encoder_output is None else set(self._access.pools.cross)
+            missed += due ^ self._cross.written
+        if missed:
             raise unsupported(self._model, f"keeps layer {min(missed)}'s cache in its own way")
-        return logits
+        return logits if all_logits else logits[:, -1:]
+
+    def _decoder_inputs(self, cross: CrossPages, encoder_output: Tensor | None) -> dict[str, Any]:
+        both = EncoderDecoderCache(self, cross)
+        both.is_updated = dict.fromkeys(self._access.pools.cross, encoder_output is None)
+        if encoder_output is None:  # The model looks only at its shape.
+            nothing = torch.zeros((), dtype=self._model.dtype, device=self._ids.device)
+            width = self._model.config.hidden_size
+            encoder_output = nothing.expand(len(self._ids), self._encoded, width)
+        outputs = BaseModelOutput(encoder_output)
+        return {"decoder_input_ids": self._ids, "encoder_outputs": outputs, "cache": both}
 
     def attend(
         self,
@@ -107,26 +134,63 @@ class ForwardPass(Cache):
         is_causal: bool | None = None,
         **options: Any,
     ) -> Tensor:
+        """Takes [rows, heads, tokens, dim] and gives [rows, tokens, heads, dim]."""
+        # A bias has an entry for each key, so it is right only where the model has seen them all.
+        bias = None if self._cross is None else options.pop("position_bias", None)
         options["attention_mask"] = attention_mask
         for name, option in options.items():
             if option is not None and name not in _WITHOUT_EFFECT:
                 raise unsupported(self._model, f"gives its attention {name}")
-        if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        scores = Scores(scaling, softcap, s_aux, bias)
+        if self._cross is not None and key is self._cross.handed_out:
+            output = attend(query, key, value, None, scores)
+        elif getattr(module, "is_causal", True) if is_causal is None else is_causal:
+            output = self._attend_to_self(
+                getattr(module, "layer_idx", -1), query, key, value, scores
+            )
+        else:
             raise unsupported(self._model, "uses bidirectional attention")
-        layer = getattr(module, "layer_idx", -1)
-        attention = self._attention.pop(layer, None)
-        if attention is None or not (
-            key.shape[1::2] == value.shape[1::2] == self._access.pools.kv[layer].shape[3:]
-        ):
-            raise unsupported(self._model, "has attention layers that its config does not describe")
-        return attention(layer, query, key, value, scaling, softcap, s_aux)
+        return output.transpose(1, 2).contiguous()
+
+    def _attend_to_self(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores
+    ) -> Tensor:
+        if (attention := self._attention.pop(layer, None)) is None:
+            raise unsupported(self._model, _UNDESCRIBED)
+        if layer in self._given_history:
+            return attention.attend_to_history(query, key, value, scores)
+        owner = self._layers[layer]._owner(layer)
+        if owner == layer:
+            self._write(attention, layer, key, value)
+        # Layers that share KV may run on only the last tokens, whose logits are wanted.
+        skipped = self._ids.shape[1] - query.shape[2]
+        padded = torch.nn.functional.pad(query, (0, 0, skipped, 0)) if skipped else query
+        return attention.attend_to_pages(owner, padded, scores)[:, :, skipped:]
+
+    def _write(self, attention: PagedAttention, layer: int, key: Tensor, value: Tensor) -> None:
+        pool, widths = self._access.pools.kv[layer], (key.shape[-1], value.shape[-1])
+        width = widths[0] if pool.ndim == 5 and widths[0] == widths[1] else sum(widths)
+        if not pool.shape[-2:] == (key.shape[1], width) == (value.shape[1], width):
+            raise unsupported(self._model, _UNDESCRIBED)
+        attention.write(layer, key, value)
 
     # What the model asks of its cache.
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        return key_states, value_states
+        """Latent attention expands what this returns, and T5 takes its length from it."""
+        if (attention := self._attention.get(layer_idx)) is None:
+            raise unsupported(self._model, _UNDESCRIBED)
+        if self._cross is None and not isinstance(self._layers[layer_idx], LatentAttention):
+            return key_states, value_states
+        self._write(attention, layer_idx, key_states, value_states)
+        self._given_history.add(layer_idx)
+        return attention.history(layer_idx, key_states.shape[-1])
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        self.asked_for_position = True
+        return self._start
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
         """None keeps the layer off its in-place path, which would update only a gathered copy."""
@@ -153,13 +217,13 @@ class ForwardPass(Cache):
 
     def _read_state(self, layer: int, part: int) -> Tensor:
         pool = self._access.pools.states[layer][part]
-        state = self._access.read(pool, self._rows, self._state_pages)[:, 0]
+        state = self._access.read(pool, self._rows, self._state_from)[:, 0]
         # A new request's page holds whatever was there before.
         return state.masked_fill_(self._fresh.view(-1, *[1] * (state.ndim - 1)), 0)
 
     def _write_state(self, layer: int, part: int, state: Tensor) -> None:
         pool = self._access.pools.states[layer][part]
-        self._access.write(state[:, None].to(pool.dtype), pool, self._rows, self._state_pages)
+        self._access.write(state[:, None].to(pool.dtype), pool, self._rows, self._state_to)
         self._unwritten.discard((layer, part))
 
 

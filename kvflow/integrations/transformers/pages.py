@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Iterable
 
@@ -10,37 +11,65 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from kvflow.manager import KVCacheManager
-from kvflow.model import Attention, Recurrent, StatePart
+from kvflow.model import CrossAttention, StatePart
+from kvflow.model.kinds import Kind
+from kvflow.model.layers import Vectors
 
 
 class Pools:
-    """Each layer's pages as tensors: [pages, tokens, 2, heads, dim], or one for each state part."""
+    """Each layer's pages as tensors of [pages, tokens, ...], or one for each part of a state."""
 
     def __init__(self, manager: KVCacheManager, states: dict[int, tuple[StatePart, ...]]) -> None:
-        self.tokens_per_block = manager.config.tokens_per_block
+        config = manager.config
+        self.tokens_per_block = config.tokens_per_block
         self.device = torch.device(manager.device)
         self.kv: dict[int, Tensor] = {}
+        self.cross: dict[int, Tensor] = {}
         self.states: dict[int, list[Tensor]] = {}
-        order = (0, 2, 1, 3, 4) if manager.config.layout == "NHD" else (0, 3, 1, 2, 4)
-        for number, layer in enumerate(manager.config.model.layers):
-            if isinstance(layer, Attention):
-                self.kv[number] = from_dlpack(manager.pool(number)).permute(order)
-            elif isinstance(layer, Recurrent):
-                parts = states[number]
-                pieces = torch.split(
-                    from_dlpack(manager.pool(number)), [part.nbytes for part in parts], 1
-                )
+        self.pages: dict[Kind, int] = {}
+        for number, layer in enumerate(config.model.layers):
+            for name, content, kind in layer._kept():
+                pool = from_dlpack(manager.pool(number, buffer=name))
+                self.pages[kind] = len(pool)
+                if isinstance(content, Vectors):
+                    pool = pool.movedim(1 + content._token_axis(config.layout), 1)
+                    pools = self.cross if isinstance(content, CrossAttention) else self.kv
+                    pools[number] = pool[:, :, None] if pool.ndim == 3 else pool
+                    continue
+                pieces = torch.split(pool, [part.nbytes for part in states[number]], 1)
                 self.states[number] = [
                     piece.view(getattr(torch, part.dtype)).view(-1, *part.shape)
-                    for piece, part in zip(pieces, parts, strict=True)
+                    for piece, part in zip(pieces, states[number], strict=True)
                 ]
 
-    def pages(self, layer: int) -> int:
-        return len(self.kv[layer] if layer in self.kv else self.states[layer][0])
+    def scratch(self) -> Pools:
+        """Pools of one page each, in memory of their own."""
+        one = copy.copy(self)
+        one.kv, one.cross = (
+            {number: torch.zeros_like(pool[:1]) for number, pool in pools.items()}
+            for pools in (self.kv, self.cross)
+        )
+        one.states = {
+            number: [torch.zeros_like(pool[:1]) for pool in parts]
+            for number, parts in self.states.items()
+        }
+        return one
 
     def wait_for_kernels(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.default_stream(self.device).synchronize()
+
+
+def joined(key: Tensor, value: Tensor, pool: Tensor) -> Tensor:
+    """Two of [rows, heads, tokens, dim], as `pool` holds them: [rows, tokens, ...]."""
+    pair = [key.transpose(1, 2), value.transpose(1, 2)]
+    return (torch.stack(pair, 2) if pool.ndim == 5 else torch.cat(pair, -1)).to(pool.dtype)
+
+
+def parted(held: Tensor, key_dim: int) -> tuple[Tensor, Tensor]:
+    """The reverse of `joined`. `key_dim` matters where keys and values lie side by side."""
+    key, value = held.unbind(2) if held.ndim == 5 else held.tensor_split([key_dim], -1)
+    return key.transpose(1, 2), value.transpose(1, 2)
 
 
 class StepAbandonedError(Exception):

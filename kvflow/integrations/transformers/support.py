@@ -8,11 +8,10 @@ import attrs
 from transformers import PreTrainedModel
 
 from kvflow.errors import ConfigError
-from kvflow.model import LatentAttention, ModelSpec
-from kvflow.model.hf.families import SIZED
+from kvflow.model import Buffer, CrossAttention, ModelSpec
 
 # Given more than one token, transformers' scan in these ignores the state that it is handed.
-_SCANS_FROM_ZERO = ("falcon_mamba", "jamba", "mamba")
+_SCANS_FROM_ZERO = ("falcon_mamba", "jamba", "mamba", "zamba")
 
 
 def unsupported(model: object, feature: str) -> ConfigError:
@@ -37,11 +36,12 @@ def model_spec(
     if revision is None:
         revision = getattr(model.config, "_commit_hash", None) or ""
     spec = ModelSpec.from_hf_config(model.config, dtype=model.dtype, name=name, revision=revision)
-    config = model.config.get_text_config()
-    if any(isinstance(layer, LatentAttention) for layer in spec.layers):
-        raise unsupported(model, "uses latent attention")
-    if config.model_type not in SIZED:
-        raise unsupported(model, "is of a family that has not been tried")
+    config = model.config.get_text_config(decoder=True)
+    kept = [one for layer in spec.layers for one in layer._kept()]
+    if any(isinstance(one.content, Buffer) for one in kept):
+        raise unsupported(model, "uses sparse or compressed attention")
+    if any(isinstance(one.content, CrossAttention) for one in kept):
+        _check_encoder(model)
     if config.model_type in _SCANS_FROM_ZERO:
         raise unsupported(model, "has Mamba 1 layers that cannot continue a prompt")
     if getattr(config, "alibi", False):
@@ -49,7 +49,19 @@ def model_spec(
     if not getattr(config, "is_causal", True):
         raise unsupported(model, "uses bidirectional attention")
     limits = [limit for limit in (spec.max_length, *_rope_limits(config)) if limit]
-    return attrs.evolve(spec, max_length=min(limits, default=None))
+    recurrent = any(one.kind.recurrent for one in kept)
+    return attrs.evolve(spec, max_length=min(limits, default=None), draft_states=recurrent)
+
+
+def _check_encoder(model: PreTrainedModel) -> None:
+    """The length of the encoder's output must be known before it runs."""
+    config = model.config
+    if not config.is_encoder_decoder:
+        raise unsupported(model, "has cross attention, and no encoder of its own")
+    if config.model_type != "whisper" and (
+        model.main_input_name != "input_ids" or config.sub_configs
+    ):
+        raise unsupported(model, "has an encoder of neither plain text nor Whisper's features")
 
 
 def _rope_limits(config: Any) -> list[int]:

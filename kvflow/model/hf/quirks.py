@@ -217,7 +217,8 @@ def dots3_layers(fields: Fields) -> Changes:
 
 
 def half_window(fields: Fields) -> Changes:
-    return {"sliding_window": fields.count("local_attention", 2) // 2}
+    half = fields.count("local_attention", 2) // 2
+    return {"sliding_window": fields.count_or_none("sliding_window") or half}
 
 
 def needs_indexer_types(fields: Fields) -> Changes:
