@@ -7,32 +7,74 @@ namespace {
 
 Key key_in_group(const Key& block, int32_t group) { return chain(block, &group, sizeof group); }
 
-}  // namespace
-
-// keys[i] covers the first i blocks.
-void KeyChain::extend(Sequence& sequence, int blocks) const {
-  std::vector<Key>& keys = sequence.keys;
-  const PrefixTree& tree = pages.tree;
-  // With stores the tree has keys of its own, so what it holds is not hashed again.
-  NodeId node = keys.empty() && tree.keyed() ? tree.find_root(sequence.scope) : kNoNode;
-  if (keys.empty()) keys.push_back(sha256(sequence.scope.data(), sequence.scope.size()));
-  while (std::ssize(keys) <= blocks) {
-    Tokens block = Tokens(sequence.tokens)
-                       .subspan((keys.size() - 1) * layout.block_tokens, layout.block_tokens);
-    if (node != kNoNode) node = tree.find(node, block);
-    keys.push_back(node != kNoNode ? tree.key(node) : tree.marks.extend(keys.back(), block));
+void add_page_keys(std::span<const Key> keys, int groups, std::vector<Key>& page_keys) {
+  for (size_t block = page_keys.size() / groups + 1; block < keys.size(); ++block) {
+    for (int group = 0; group < groups; ++group)
+      page_keys.push_back(key_in_group(keys[block], group));
   }
 }
 
-std::vector<Key> KeyChain::block_keys(Sequence& sequence, int blocks) const {
+}  // namespace
+
+void Hashing::run() {
+  size_t begin = 0;
+  for (size_t end : std::exchange(ends, {})) {
+    keys.push_back(chain(keys.back(), spelled.data() + begin, (end - begin) * sizeof(Token)));
+    begin = end;
+  }
+  add_page_keys(keys, groups, page_keys);
+}
+
+// keys[i] covers the first i blocks.
+Tokens KeyChain::block_after(const Sequence& sequence, size_t keys) const {
+  return Tokens(sequence.tokens).subspan((keys - 1) * layout.block_tokens, layout.block_tokens);
+}
+
+// With stores the tree has keys of its own, so what it holds is not hashed again.
+void KeyChain::take_from_tree(Sequence& sequence, int blocks) const {
+  std::vector<Key>& keys = sequence.keys;
+  if (!keys.empty()) return;
+  const PrefixTree& tree = pages.tree;
+  keys.push_back(sha256(sequence.scope.data(), sequence.scope.size()));
+  NodeId node = tree.keyed() ? tree.find_root(sequence.scope) : kNoNode;
+  while (node != kNoNode && std::ssize(keys) <= blocks) {
+    node = tree.find(node, block_after(sequence, keys.size()));
+    if (node != kNoNode) keys.push_back(tree.key(node));
+  }
+}
+
+void KeyChain::extend(Sequence& sequence, int blocks) const {
+  take_from_tree(sequence, blocks);
+  std::vector<Key>& keys = sequence.keys;
+  while (std::ssize(keys) <= blocks)
+    keys.push_back(pages.tree.marks.extend(keys.back(), block_after(sequence, keys.size())));
+}
+
+Hashing KeyChain::begin_hashing(Sequence& sequence, int blocks) const {
   blocks = std::min(blocks, sequence.known() / layout.block_tokens);
+  take_from_tree(sequence, blocks);
+  Hashing hashing{layout.size(), sequence.keys, sequence.page_keys, {}, {}};
+  hashing.spelled.reserve(size_t(blocks) * layout.block_tokens);
+  for (int keys = std::ssize(hashing.keys); keys <= blocks; ++keys) {
+    pages.tree.marks.spell(block_after(sequence, keys), hashing.spelled);
+    hashing.ends.push_back(hashing.spelled.size());
+  }
+  return hashing;
+}
+
+void KeyChain::end_hashing(Sequence& sequence, Hashing& hashing) const {
+  if (sequence.keys.empty() || sequence.keys.size() > hashing.keys.size()) return;
+  if (sequence.keys.back() != hashing.keys[sequence.keys.size() - 1]) return;
+  sequence.keys.swap(hashing.keys);
+  sequence.page_keys.swap(hashing.page_keys);
+}
+
+std::vector<Key> KeyChain::block_keys(Sequence& sequence, int blocks) const {
+  blocks = std::clamp(blocks, 0, sequence.known() / layout.block_tokens);
   extend(sequence, blocks);
   std::vector<Key>& keys = sequence.page_keys;
-  for (int block = keys.size() / layout.size() + 1; block <= blocks; ++block) {
-    for (int group = 0; group < layout.size(); ++group)
-      keys.push_back(key_in_group(sequence.keys[block], group));
-  }
-  return {keys.begin(), keys.begin() + std::max(blocks, 0) * layout.size()};
+  add_page_keys(std::span(sequence.keys).first(blocks + 1), layout.size(), keys);
+  return {keys.begin(), keys.begin() + blocks * layout.size()};
 }
 
 std::vector<Key> KeyChain::encoder_keys(const Sequence& sequence) const {
@@ -59,6 +101,8 @@ std::vector<KeyedPage> KeyChain::pages_to_load(Sequence& sequence) const {
     Key key;
     if (auto at = std::ranges::find(encoders, group); at != encoders.end()) {
       key = encoded[block * encoders.size() + (at - encoders.begin())];
+    } else if (size_t row = block * layout.size() + group; row < sequence.page_keys.size()) {
+      key = sequence.page_keys[row];
     } else {
       extend(sequence, block + 1);
       key = key_in_group(sequence.keys[block + 1], group);

@@ -10,7 +10,20 @@ struct KeyedPage {
   PageId page;
 };
 
+// A copy of all that a sequence's keys are made from, so that another thread can hash it.
+struct Hashing {
+  void run();
+
+  int groups;
+  std::vector<Key> keys, page_keys;  // As in a sequence. `run` completes them.
+  std::vector<Token> spelled;        // The blocks that `keys` lacks.
+  std::vector<size_t> ends;          // Of each of those, in `spelled`.
+};
+
 struct KeyChain {
+  Hashing begin_hashing(Sequence& sequence, int blocks) const;
+  // It changes nothing if the sequence has been released or rescoped meanwhile.
+  void end_hashing(Sequence& sequence, Hashing& hashing) const;
   // The keys of the first `blocks` blocks, by block and then group.
   std::vector<Key> block_keys(Sequence& sequence, int blocks) const;
   // Those of its encoder's KV, by block and then encoder group.
@@ -26,6 +39,8 @@ struct KeyChain {
   const PageDirectory& pages;
 
  private:
+  Tokens block_after(const Sequence& sequence, size_t keys) const;
+  void take_from_tree(Sequence& sequence, int blocks) const;
   void extend(Sequence& sequence, int blocks) const;
 };
 

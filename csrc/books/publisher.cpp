@@ -4,12 +4,12 @@
 
 namespace kvflow {
 
-NodeId Publisher::find_or_add(NodeId parent, Tokens tokens) {
+NodeId Publisher::find_or_add(NodeId parent, Tokens tokens, const Key* key) {
   PrefixTree& tree = pages.tree;
-  if (!tree[parent].children) return tree.add(parent, tokens);
+  if (!tree[parent].children) return tree.add(parent, tokens, key);
   auto [before, after] = tree.neighbours(parent, tokens);
   if (after != kNoNode && std::ranges::equal(tree.tokens(after), tokens)) return after;
-  NodeId node = tree.add(parent, tokens);
+  NodeId node = tree.add(parent, tokens, key);
   // The new block serves every hit that an earlier start of it could, unless that has a state.
   if (before != kNoNode && !layout.has_state() &&
       common_length(tree.tokens(before), tokens) == tree[before].length) {
@@ -58,7 +58,8 @@ void Publisher::publish_blocks(Sequence& sequence, int max_blocks) {
   bool swapped = false;
   for (int block = begin; block < end; ++block) {
     node = find_or_add(
-        node, Tokens(sequence.tokens).subspan(block * layout.block_tokens, layout.block_tokens));
+        node, Tokens(sequence.tokens).subspan(block * layout.block_tokens, layout.block_tokens),
+        block + 1 < std::ssize(sequence.keys) ? &sequence.keys[block + 1] : nullptr);
     for (int group : layout.block_groups) swapped |= share(sequence, group, block, node);
   }
   pages.policy->published(sequence, {begin, end});

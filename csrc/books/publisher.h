@@ -20,7 +20,7 @@ struct Publisher {
   Sequences& sequences;
 
  private:
-  NodeId find_or_add(NodeId parent, Tokens tokens);
+  NodeId find_or_add(NodeId parent, Tokens tokens, const Key* key = nullptr);
   // Publishes the sequence's page, or else gives it the node's own, and then returns true.
   bool share(Sequence& sequence, int group, int index, NodeId node);
 };

@@ -48,6 +48,13 @@ class MediaMarks {
       return chain(parent, tokens.data(), tokens.size_bytes());
     }
     std::vector<Token> spelled;
+    spell(tokens, spelled);
+    return chain(parent, spelled.data(), spelled.size() * sizeof(Token));
+  }
+
+  // Appends what the chain hashes for these tokens.
+  void spell(Tokens tokens, std::vector<Token>& spelled) const {
+    if (ids_.empty()) return void(spelled.insert(spelled.end(), tokens.begin(), tokens.end()));
     for (Token token : tokens) {
       spelled.push_back(std::max(token, -1));
       if (token >= 0) continue;
@@ -55,7 +62,6 @@ class MediaMarks {
       std::memcpy(spelled.data() + spelled.size() - sizeof(Key) / sizeof(Token),
                   &marks_[-token].digest, sizeof(Key));
     }
-    return chain(parent, spelled.data(), spelled.size() * sizeof(Token));
   }
 
   size_t size() const { return ids_.size(); }

@@ -33,7 +33,7 @@ NodeId PrefixTree::open_root(const std::string& scope) {
     root = new_node();
     nodes_[root] = {kNoNode, root, kNoNode, 0, 0, 0, 0, 0};
     scopes_[root] = scope;
-    if (keyed_) compute_key(root);
+    if (keyed_) set_key(root);
   }
   return root;
 }
@@ -57,14 +57,14 @@ std::array<NodeId, 2> PrefixTree::neighbours(NodeId parent, Tokens tokens) const
           after == siblings.end() ? kNoNode : *after};
 }
 
-NodeId PrefixTree::add(NodeId parent, Tokens tokens) {
+NodeId PrefixTree::add(NodeId parent, Tokens tokens, const Key* key) {
   NodeId id = new_node();
   Node& above = nodes_[parent];
   nodes_[id] = {
       parent, above.root, kNoNode, 0, 0, above.depth + 1, static_cast<uint16_t>(tokens.size()), 0};
   std::memcpy(tokens_.row(id), tokens.data(), tokens.size_bytes());
   marks.retain(tokens);
-  if (keyed_) compute_key(id);
+  if (keyed_) set_key(id, key);
   if (++above.children == 1) {
     above.only_child = id;
     return id;
@@ -114,8 +114,9 @@ std::vector<NodeId> PrefixTree::nodes() const {
   return found;
 }
 
-void PrefixTree::compute_key(NodeId id) {
+void PrefixTree::set_key(NodeId id, const Key* known) {
   keys_.cover(id);
+  if (known) return void(keys_[id] = *known);
   NodeId parent = nodes_[id].parent;
   keys_[id] = parent == kNoNode ? sha256(scope(id).data(), scope(id).size())
                                 : marks.extend(keys_[parent], tokens(id));
@@ -123,7 +124,7 @@ void PrefixTree::compute_key(NodeId id) {
 
 void PrefixTree::start_keys() {
   if (std::exchange(keyed_, true)) return;
-  for (NodeId id : nodes()) compute_key(id);
+  for (NodeId id : nodes()) set_key(id);
 }
 
 }  // namespace kvflow

@@ -54,7 +54,8 @@ class PrefixTree {
   }
   // The children that sort just before `tokens` and from it on: one shares most with it.
   std::array<NodeId, 2> neighbours(NodeId parent, Tokens tokens) const;
-  NodeId add(NodeId parent, Tokens tokens);
+  // With the block's `key`, if that is known, it is not hashed again.
+  NodeId add(NodeId parent, Tokens tokens, const Key* key = nullptr);
   void remove(NodeId leaf);
   // `top` and all below it, parents first.
   std::vector<NodeId> subtree(NodeId top) const;
@@ -86,7 +87,7 @@ class PrefixTree {
 
   NodeId find_among_siblings(NodeId parent, Tokens tokens) const;
   NodeId new_node();
-  void compute_key(NodeId id);
+  void set_key(NodeId id, const Key* known = nullptr);
 
   int block_tokens_, groups_;
   bool keyed_ = false;

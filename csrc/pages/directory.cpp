@@ -312,13 +312,28 @@ void PageDirectory::clear() {
 }
 
 void PageDirectory::queue_all_for_stores() {
-  for (NodeId node : tree.nodes()) {
-    for (PageId id : tree.pages(node)) {
-      if (id == kNoPage) continue;
-      write_queue.push(id);
-      refile(id);
-    }
+  for (NodeId node : tree.nodes()) queue_for_stores(node);
+}
+
+bool PageDirectory::queue_used_for_stores(int64_t most_pages) {
+  while (most_pages > 0 && !reuse_log.empty()) {
+    const NodeId node = reuse_log.take();
+    if (tree[node].root != kNoNode) most_pages -= queue_for_stores(node);
   }
+  return !reuse_log.empty();
+}
+
+int PageDirectory::queue_for_stores(NodeId node) {
+  int count = 0;
+  for (PageId id : tree.pages(node)) {
+    if (id != kNoPage) write_queue.push(id);
+  }
+  for (PageId id : tree.pages(node)) {
+    if (id == kNoPage) continue;
+    refile(id);
+    ++count;
+  }
+  return count;
 }
 
 void PageDirectory::unqueue_for_stores(PageId id, NodeId node) {

@@ -4,6 +4,7 @@
 #include "pages/event_log.h"
 #include "pages/eviction_policy.h"
 #include "pages/ledger.h"
+#include "pages/reuse_log.h"
 #include "pages/write_queue.h"
 
 namespace kvflow {
@@ -87,6 +88,8 @@ class PageDirectory {
 
   // The stores.
   void queue_all_for_stores();
+  // Takes from the reuse log, and returns whether any is left there.
+  bool queue_used_for_stores(int64_t most_pages);
   void unqueue_for_stores(PageId id, NodeId node);
   void set_shedding(bool shedding);
 
@@ -100,12 +103,14 @@ class PageDirectory {
   Ledger ledger;
   EventLog events{tree, records_};
   WriteQueue write_queue;
+  ReuseLog reuse_log;
   std::unique_ptr<EvictionPolicy> policy;
   std::vector<Counters> counters[kTiers];  // By group.
   float now = 0;
   uint32_t tick = 0;
 
  private:
+  int queue_for_stores(NodeId node);
   Stage device_stage(const Page& page) const;
   // The usual page, for which `refile` would have only its stage on the device to settle.
   bool only_cached_on_device(const Page& page) const {

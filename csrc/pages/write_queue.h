@@ -42,36 +42,6 @@ class WriteQueue {
   // It may be false, with only dead entries left, until the next `front`.
   bool empty() const { return size_ == 0; }
 
-  // A request has reused the first `blocks` blocks on the way to `tip`. Returns whether that is
-  // news.
-  bool note_use(NodeId tip, uint32_t blocks) {
-    const size_t before = used_.size();
-    for (NodeId node = tip; blocks && node != kNoNode && tree_[node].depth;
-         node = tree_[node].parent) {
-      if (tree_[node].depth > blocks) continue;
-      const auto at = static_cast<size_t>(node);
-      if (at >= is_used_.size()) is_used_.resize(2 * at + 1);
-      if (is_used_[at]) break;
-      is_used_[at] = true;
-      used_.push_back(node);
-    }
-    std::reverse(used_.begin() + before, used_.end());
-    return used_.size() > before;
-  }
-
-  // Queues the pages noted since the last call, which a store may have lost. Returns them.
-  std::vector<PageId> push_used() {
-    std::vector<PageId> pushed;
-    for (NodeId node : std::exchange(used_, {})) {
-      is_used_[static_cast<size_t>(node)] = false;
-      if (tree_[node].root == kNoNode) continue;
-      for (PageId id : tree_.pages(node)) {
-        if (id != kNoPage) push(pushed.emplace_back(id));
-      }
-    }
-    return pushed;
-  }
-
   // Losing any page of a leaf takes the others with it, so they wait for the stores together.
   bool holds_back(const Page& page) const {
     return enabled && !shedding && page.node != kNoNode &&
@@ -112,8 +82,6 @@ class WriteQueue {
   std::vector<std::deque<Entry>> levels_;
   size_t size_ = 0;
   uint64_t pushes_ = 0;
-  std::vector<NodeId> used_;
-  std::vector<bool> is_used_;
 };
 
 }  // namespace kvflow

@@ -1,5 +1,6 @@
 // What the books ask to have moved, and the keys that it goes under.
 #include "python/core.h"
+#include "python/without_gil.h"
 
 namespace kvflow {
 namespace {
@@ -61,9 +62,25 @@ nb::object disk_lags(Books& books, const Sequence& sequence, int blocks) {
   return to_array<double>(std::move(lags));
 }
 
+// Notes its hit, if memory served any of that, or with `whole` all its blocks.
+bool note_use(Books& books, const Sequence& sequence, bool whole) {
+  const auto [device, host, stored] = sequence.reused;
+  PageDirectory& pages = books.pages;
+  if (whole || device + host) {
+    const int size = books.layout.block_tokens, blocks = (device + host + stored + size - 1) / size;
+    pages.reuse_log.note(pages.tree, sequence.tip, whole ? UINT32_MAX : blocks);
+  }
+  for (int group : books.layout.encoder_groups) {
+    const std::vector<PageId>& held = sequence.holdings[group].pages;
+    if (!held.empty()) pages.reuse_log.note(pages.tree, pages[held.back()].node, UINT32_MAX);
+  }
+  return !pages.reuse_log.empty();
+}
+
 }  // namespace
 
 void bind_transfers(nb::class_<Books>& books) {
+  nb::class_<Hashing>(books, "Hashing").def("run", &Hashing::run, WithoutGil());
   books
       .def_prop_ro("has_work",
                    [](const Books& self) {
@@ -93,6 +110,10 @@ void bind_transfers(nb::class_<Books>& books) {
       .def("set_disk_size",
            [](Books& self, int64_t bytes) { self.pages.policy->set_disk_bytes(bytes); })
       .def("queue_all_for_stores", on(&Books::pages, &PageDirectory::queue_all_for_stores))
+      .def("note_use", &note_use)
+      .def("queue_used_for_stores", on(&Books::pages, &PageDirectory::queue_used_for_stores))
+      .def("begin_hashing", on(&Books::keys, &KeyChain::begin_hashing))
+      .def("end_hashing", on(&Books::keys, &KeyChain::end_hashing))
       .def("set_shedding", on(&Books::pages, &PageDirectory::set_shedding))
       .def("block_keys",
            [](Books& self, Sequence& sequence, int blocks) {

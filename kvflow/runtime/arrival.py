@@ -186,6 +186,8 @@ class Arrivals:
             self._totals.count_admission(request)
         if request.reuse_limit is not None:
             self._totals.count_hit(request)
+            if self._has_stores:
+                self._offload.repair.note(sequence)
         request.reuse_limit, request.admitted, request.memory_hit = None, True, 0
         self._placements.move(request, ON_DEVICE)
 

@@ -187,9 +187,10 @@ class Handlers:
             await self._await_transfers(request)
         _, (source, event, _) = request.history[-1]
         pages = sum(sequence.held()) if event == "fail" else 0
-        self._clock.tell_books()
+        now = self._clock.tell_books()
         if self._offload.traits:
             self._offload.touch(sequence)
+            self._offload.repair.note(sequence, now - request.history[0][0])
             self._arrivals.drop_parcel(request)
         self._books.release(sequence)
         self._spill.settle(request, GONE)

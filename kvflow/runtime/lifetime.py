@@ -125,6 +125,7 @@ class Lifetime:
 
     def _end(self) -> None:
         self._gate.close()
+        self._offload.stop()
         self._tasks.stop()
 
     async def _wind_down(self) -> None:

@@ -18,16 +18,19 @@ from kvflow.layout.page_map import Slots
 from kvflow.runtime.copies import Copies
 from kvflow.runtime.generations import Generations
 from kvflow.runtime.progress import Clock, Progress
+from kvflow.runtime.repair import Repair
 from kvflow.runtime.room import DEVICE, HOST, Room
 from kvflow.runtime.shard import Shard
 from kvflow.runtime.tasks import Tasks, detach
-from kvflow.stores.store import Keys, Numbers
+from kvflow.stores.store import Keys, Mask, Numbers
+from kvflow.stores.threads import Workers
 
 _WRITERS = 3
 _BATCH_BYTES = 32 << 20
 _PATIENCE = 1.0  # Seconds for which a backlog of writes may hold up requests.
 _PATIENCE_TICKS = 20  # Each counts the same however late it comes, so a busy loop blames no store.
 _DEPTH_BITS = 20
+_PAGES_WORTH_A_THREAD = 512  # Fewer are hashed in the time that handing them over would take.
 
 
 @attrs.define(eq=False)
@@ -77,6 +80,8 @@ class Offload:
         """By store, the pages of this manager's parcels."""
         self.counters = shard.stores.counters
         self._local = all(one.instant and not one.shared for one in traits)
+        self.repair = Repair(room.books, tasks, progress, self.hand_off_store is not None)
+        self._hasher = Workers("kvflow-keys", 1)
         self._writers = self._errands = 0
         self._patience: asyncio.TimerHandle | None = None
         if traits:
@@ -86,6 +91,10 @@ class Offload:
     @property
     def idle(self) -> bool:
         return not (self._writers or self._errands or self._books.has_unstored)
+
+    def stop(self) -> None:
+        self.repair.stop()
+        self._hasher.close()
 
     async def learn_generation(self) -> bool:
         """Returns False if this manager was cleared or revised meanwhile."""
@@ -116,11 +125,7 @@ class Offload:
                 if not self._local:
                     await generations.agree()
             else:
-                keys = books.block_keys(sequence, -(-limit // self._block))
-                own = len(keys)
-                if sequence.encoder_length:
-                    keys = np.concatenate([keys, books.encoder_keys(sequence)])
-                found = await self._while_agreeing(self._stores.lookup(generations.keys(keys)))
+                found, own = await self._while_agreeing(self._ask_for(sequence, limit))
             if changes == generations.changes:
                 break
         if in_memory:
@@ -128,6 +133,19 @@ class Offload:
         sequence.set_stored(np.ascontiguousarray(found[:own]))
         sequence.set_encoder_stored(np.ascontiguousarray(found[own:]))
         return 0
+
+    async def _ask_for(self, sequence: core.Sequence, limit: int) -> tuple[Mask, int]:
+        """Which of its pages a store has, and how many of those rows are not its encoder's."""
+        books, blocks = self._books, -(-limit // self._block)
+        if not self._local and blocks * self._groups >= _PAGES_WORTH_A_THREAD:
+            hashing = books.begin_hashing(sequence, blocks)
+            await self._hasher.run(hashing.run)
+            books.end_hashing(sequence, hashing)
+        keys = books.block_keys(sequence, blocks)
+        own = len(keys)
+        if sequence.encoder_length:
+            keys = np.concatenate([keys, books.encoder_keys(sequence)])
+        return await self._stores.lookup(self._generations.keys(keys)), own
 
     async def _while_agreeing(self, work: Coroutine[Any, Any, Any]) -> Any:
         """News of a clear costs no round trip of its own."""

@@ -99,6 +99,7 @@ class CheckedManager(KVCacheManager):
                 await self._progress.changed.wait()
 
     def _settled(self) -> bool:
+        self._offload.repair.hurry()
         return self._room.books.quiet and self._offload.idle and not self._register.at[DRAINING]
 
     async def check_idle(self) -> None:

@@ -154,8 +154,21 @@ def test_what_is_no_list_of_distinct_stores_is_refused(stores):
         kvflow.Config(MODEL, stores=stores)
 
 
-@pytest.mark.parametrize("method", ["open", "clear", "close", "contains", "write"])
-@pytest.mark.parametrize("error", [concurrent.futures.CancelledError, SystemExit, StopIteration])
+ODD_ERRORS = [
+    asyncio.CancelledError(),
+    concurrent.futures.CancelledError(),
+    SystemExit(),
+    KeyboardInterrupt(),
+    GeneratorExit(),
+    StopIteration(),
+    TimeoutError(),
+    ExceptionGroup("some", [ValueError()]),
+    BaseExceptionGroup("some", [asyncio.CancelledError()]),
+]
+
+
+@pytest.mark.parametrize("method", ["open", "clear", "close", "contains", "read", "write", "agree"])
+@pytest.mark.parametrize("error", ODD_ERRORS, ids=repr)
 async def test_nothing_that_it_raises_is_more_than_a_store_error(method, error):
     def fail(*_):
         calls.append(method)

@@ -12,8 +12,10 @@ import pytest
 from stored_pages import NAMESPACE, OTHER_NAMESPACE, Sheet, get, held, keys_of, opened, put
 from structlog.testing import capture_logs
 
+import kvflow
 from kvflow.errors import ConfigError, StoreError
 from kvflow.stores.disk import DiskStore
+from kvflow.testing import FakeEngine, checked_manager
 
 BLOCK = 4096
 MIB = 1 << 20
@@ -264,6 +266,18 @@ async def test_a_damaged_page_is_a_miss_and_is_forgotten(tmp_path, damage, left)
         assert store.usage().errors == 8 - len(left)
         await put(store, range(8), BLOCK)
         assert await get(store, range(8), BLOCK) == span(8)
+
+
+async def test_no_counter_of_the_disk_drops_when_its_manager_closes(tmp_path):
+    model = kvflow.ModelSpec("m", [kvflow.Attention(kv_heads=4, head_dim=64, dtype="float16")])
+    sizes = {"device_size": "1MiB", "disk_size": "1MiB"}
+    config = kvflow.Config(model, device="cpu", disk_path=tmp_path, **sizes)
+    async with checked_manager(config) as manager:
+        for number in range(4):
+            await FakeEngine(manager).serve([number] * 512)
+            await manager.settle()
+        evictions = manager.stats().tiers["disk"].evictions
+    assert manager.stats().tiers["disk"].evictions >= evictions > 0
 
 
 async def test_a_quota_beyond_the_disk_is_warned_of(tmp_path):
