@@ -73,7 +73,9 @@ class LocalShard:
             return 0, True
         await self.stores.open()
         stack.push_async_callback(self.stores.aclose)
-        return await self.stores.agree(0)
+        generation, answered = await self.stores.agree(0)
+        # A store serves nothing while it knows of a generation that it has not been told.
+        return await self.stores.agree(generation) if generation else (0, answered)
 
     async def allocate(self, tier: int, slabs: int) -> None:
         """Give a tier's memory this many slabs, at the address that it has."""
