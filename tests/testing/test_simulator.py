@@ -6,7 +6,17 @@ from collections import Counter
 
 import pytest
 
-from kvflow import Batch, Cache, Generation, KVCacheManager, PendingTokens, Scheduler, Step
+from kvflow import (
+    Batch,
+    Cache,
+    Generation,
+    KVCacheManager,
+    PendingTokens,
+    Ranks,
+    Scheduler,
+    Step,
+    Worker,
+)
 from kvflow.events import EventStream
 from kvflow.testing.simulator import SimulationError, simulate
 from kvflow.testing.simulator.__main__ import main
@@ -15,6 +25,7 @@ from kvflow.testing.simulator.streams import StreamEngine
 
 SEEDS = int(os.environ.get("KVFLOW_SEEDS", "300"))
 PUBLIC = KVCacheManager, Cache, Batch, PendingTokens, Scheduler, Step, Generation, EventStream
+PUBLIC += Ranks, Worker
 PROTOCOLS = {"__aenter__", "__aexit__", "__enter__", "__exit__", "__anext__", "__len__"}
 
 
@@ -77,6 +88,7 @@ def test_seeds_pass_make_every_public_call_and_reach_the_hard_cases(monkeypatch)
         *("reuse from host", "reuse from remote", "generated", "taken over", "ticket refused"),
         *("keep", "prefetch", "clear", "failed clear", "resized", "warm up"),
         *("restart", "store down", "rolled back", "recover", "pause"),
+        *("asleep", "to revision", "to an earlier revision", "silent rank"),
         *("wander", "refused", "query", "misuse", "other thread"),
         *("cancel by task", "cancel by task_twice", "cancel by scope", "cancel by cache"),
         *("failed device_to_host", "failed write", "hung write"),
@@ -86,6 +98,7 @@ def test_seeds_pass_make_every_public_call_and_reach_the_hard_cases(monkeypatch)
         expected |= {"reuse from disk", "resume from host", "resume from disk"}
         expected |= {"dropped", "preempted to a lower tier", "hand-off refused"}
     if SEEDS >= 300:
+        unmade.remove("Ranks.fail")  # It never returns.
         assert not unmade, "give each an action; see docs/testing.md"
         assert not expected - counts.keys()
 

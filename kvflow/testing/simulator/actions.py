@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 
-from kvflow.errors import AuditError, ConfigError, OutOfPagesError, StoreError
+from kvflow.errors import AuditError, ConfigError, InvalidStateError, OutOfPagesError, StoreError
 from kvflow.events import Cleared, Event, Gap, Removed, Stored
+from kvflow.testing.checked import LeakError
 from kvflow.testing.simulator.calls import meddle
 from kvflow.testing.simulator.faults import note_fault
 from kvflow.testing.simulator.worker import Worker
@@ -35,7 +37,7 @@ def start_action(worker: Worker, chosen: Action | None = None, within: int = 25)
     async def main() -> None:
         await asyncio.sleep(TICK * world.random.randint(0, within))
         world.note(drawn.__name__.replace("_", " "), worker.name)
-        if drawn not in (restart, roll_out) and world.chance(0.15):
+        if drawn not in (restart, roll_out, roll_out_a_revision) and world.chance(0.15):
             world.later(3, task.cancel)
         await drawn(worker)
 
@@ -63,11 +65,15 @@ async def probe(worker: Worker) -> None:
 
 @action(3)
 async def clear(worker: Worker) -> None:
+    await _clear_by(worker, worker.manager.clear)
+
+
+async def _clear_by(worker: Worker, call: Callable[[], Awaitable[None]]) -> None:
     world, clears = worker.world, worker.world.clears
     worker.floor = clears.epoch = epoch = clears.epoch + 1
     world.note("epoch", (epoch, worker.name))
     try:
-        await worker.manager.clear()
+        await call()
     except StoreError:
         if not world.faulted and worker.serving:
             raise
@@ -77,14 +83,60 @@ async def clear(worker: Worker) -> None:
 
 
 @action(2)
+async def set_revision(worker: Worker) -> None:
+    """To a new one, to the fleet's newest, or to one that it has had before."""
+    world = worker.world
+    new = f"step-{next(world.numbers)}"
+    names = new, new, world.newest_revision, worker.revisions[0]
+    await _revise(worker, world.random.choice(names))
+
+
+async def _revise(worker: Worker, revision: str) -> None:
+    world, repeated = worker.world, revision in worker.revisions
+    world.note("to an earlier revision" if repeated else "to revision", (revision, worker.name))
+    world.revised, world.newest_revision = True, revision
+    worker.revisions.append(revision)
+    call = partial(worker.manager.set_revision, revision)
+    await (_clear_by(worker, call) if repeated else call())
+
+
+@action(3)
+async def sleep(worker: Worker) -> None:
+    """Requests that still run are given the time to end, or are not."""
+    world, manager = worker.world, worker.manager
+    worker.sleeps += 1
+    alone = worker.sleeps if worker.sleeps == worker.wakes + 1 else None
+    try:
+        with contextlib.suppress(OutOfPagesError):
+            await manager.sleep(timeout=world.random.choice((3 * TICK, 30 * TICK, 3)))
+            world.note("asleep", worker.name)
+            if worker.sleeps == alone and any(
+                one.pages and one.pages.size for one in worker.devices
+            ):
+                raise LeakError("device memory is still mapped after sleep")
+            await asyncio.sleep(TICK * world.random.choice((0, 2, 10)))
+            if world.chance(0.3):
+                await set_revision(worker)
+    finally:
+        await manager.wake()
+        worker.wakes += 1
+
+
+@action(2)
 async def resize(worker: Worker) -> None:
     world = worker.world
-    tier = world.random.choice(("device", "host", *(["disk"] if worker.disk else [])))
+    tier = world.random.choice(("device", "host", *(["disk"] if worker.disks else [])))
     size = int(world.config.device_size * world.random.choice((0, 0.5, 0.7, 0.9, 1, 2)))
     world.note("to size", (tier, size))
     worker.resized = True
-    with contextlib.suppress(ConfigError, OutOfPagesError):
+    try:
         await worker.manager.resize(tier, size, timeout=world.random.choice((3 * TICK, 30)))
+    except (ConfigError, OutOfPagesError):
+        return
+    except InvalidStateError:
+        if worker.sleeps == worker.wakes:
+            raise
+    else:
         world.note("resized")
 
 
@@ -93,7 +145,7 @@ async def set_quota(worker: Worker) -> None:
     world, random = worker.world, worker.world.random
     size = world.config.device_size
     cached, running = (random.choice((None, 0, size // 4, size // 2)) for _ in range(2))
-    worker.resized |= running is not None  # Either makes some requests too large.
+    worker.has_quota |= running is not None
     tenant, weight = random.choice("ab"), random.choice((0.1, 1, 3))
     worker.manager.set_quota(tenant, cached=cached, running=running, weight=weight)
 
@@ -188,7 +240,14 @@ async def outage(worker: Worker) -> None:
 async def break_down(worker: Worker) -> None:
     if worker.world.chance(0.3):
         worker.world.faulted = True  # What it was handing off is lost with it.
-        worker.device.break_down()
+        worker.world.random.choice(worker.devices).break_down()
+
+
+@action(2)
+async def lose_a_rank(worker: Worker) -> None:
+    if worker.cluster:
+        note_fault(worker.world, "silent rank")
+        worker.cluster.lose_a_rank()
 
 
 @action(1)
@@ -203,7 +262,7 @@ async def restart(worker: Worker) -> None:
         return
     worker.restarting = True
     await worker.close()
-    successor = Worker(worker.world, worker.fleet, worker.disk)
+    successor = Worker(worker.world, worker.fleet, worker.disks)
     await successor.open()
     worker.fleet[worker.fleet.index(worker)] = successor
 
@@ -213,3 +272,11 @@ async def roll_out(worker: Worker) -> None:
     await clear(worker)
     for other in [one for one in worker.fleet if one is not worker]:
         await restart(other)
+
+
+async def roll_out_a_revision(worker: Worker) -> None:
+    """One manager takes a revision, and then the others do."""
+    await _revise(worker, revision := f"step-{next(worker.world.numbers)}")
+    for other in worker.fleet:
+        if other is not worker and other.serving:
+            await _revise(other, revision)

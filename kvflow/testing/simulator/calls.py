@@ -54,6 +54,8 @@ MISUSES: Table = {
         lambda manager: manager.resize("attic", 1),
         lambda manager: manager.create([1], tenant=""),
         lambda manager: manager.set_quota("c", cached=0, weight=0),
+        lambda manager: manager.set_revision(1),
+        lambda manager: manager.sleep(timeout=-1),
     ],
     Cache: [
         lambda cache: cache.reserve(-1, stream=Stream()),
@@ -93,6 +95,8 @@ FROM_ANOTHER_THREAD: Table = {
         lambda manager: manager.keep([1]),
         lambda manager: manager.clear(),
         lambda manager: manager.set_quota("a"),
+        lambda manager: manager.set_revision("foreign"),
+        lambda manager: manager.sleep(),
     ],
     Cache: [
         lambda cache: cache.cancel(),
@@ -108,7 +112,7 @@ FROM_ANOTHER_THREAD: Table = {
     ],
     Generation: [lambda generation: generation.cancel()],
 }
-"""Each must be refused with InvalidStateError."""
+"""Each must be refused with InvalidStateError, unless there is nothing left to change."""
 
 
 @cache
@@ -164,7 +168,8 @@ def meddle(worker: Worker, subject: object, probability: float = 1) -> None:
     event = "other thread" if foreign else "query" if table is QUERIES else "misuse"
     world.note(event, (type(subject).__name__, name, getattr(subject, "request_id", "")))
     error = (_refusal_in_a_thread if foreign else _refusal)(call, subject)
-    if error is None and table is not QUERIES:
+    over = not worker.serving or getattr(subject, "state", "") in ("draining", "released")
+    if error is None and table is not QUERIES and not (foreign and over):
         raise AuditError(f"{event}: {name} was not refused")
     expected = InvalidStateError if foreign and worker.serving else KVFlowError
     if error is not None and not isinstance(error, expected):

@@ -22,7 +22,7 @@ from kvflow.errors import (
     StoreError,
 )
 from kvflow.testing.engine import WrongBytesError
-from kvflow.testing.simulator.actions import clear
+from kvflow.testing.simulator.actions import clear, set_revision
 from kvflow.testing.simulator.calls import meddle
 from kvflow.testing.simulator.provenance import Provenance
 from kvflow.testing.simulator.streams import Row, Stream
@@ -187,6 +187,7 @@ class Client:
             row.cache.look_up()
             await asyncio.sleep(self._world.delay() / 4)
         row.provenance.floor = self._worker.floor
+        row.provenance.since = len(self._worker.revisions) - 1
         await row.cache.resume()
         return row
 
@@ -222,19 +223,19 @@ class Client:
             try:
                 await cache.resume()
             except PageLostError:
-                if ticket.claims == 1 and not sender.overtaken:
+                if ticket.claims == 1 and not sender.overtaken and not world.revised:
                     raise
                 world.note("ticket refused", cache.request_id)
                 return
             world.note("taken over", cache.request_id)
-            carried = len(cache.byte_ranges()) > 0
+            carried = self._worker.has_pages(cache)
             if carried and ticket.taken:
                 raise AuditError(f"{cache.request_id} was let in on a ticket that had been used")
             if carried and sender.epoch is not None and sender.epoch < row.provenance.oldest:
                 raise WrongBytesError(f"{cache.request_id} took over KV from before a clear")
             ticket.taken, row.provenance.secret = True, sender.secret
             if carried:  # Otherwise all of its KV is yet to be computed, here.
-                row.provenance = sender.inherited(sender.plain)
+                row.provenance = sender.taken_over_by(row.provenance)
             await self._run(batched=False)
 
     async def _run(self, batched: bool) -> None:
@@ -349,8 +350,8 @@ class Client:
                 self._start_fork(row, await row.cache.fork(request_id=self._worker.request_id()))
         elif world.remote and row.cache.state == "decode" and world.chance(0.3):
             self._supply()
-            if world.chance(0.1):
-                await clear(self._worker)
+            if world.chance(0.15):
+                await self._random.choice((clear, clear, set_revision))(self._worker)
             if await self._hand_off(row):
                 raise _GaveUp
 
@@ -374,6 +375,9 @@ class Client:
         """To any manager, and at times to two at once. Returns whether a ticket was given."""
         world, worker, provenance = self._world, self._worker, row.provenance
         cleared = provenance.epoch is not None and provenance.epoch < worker.floor
+        revised = (
+            provenance.epoch is not None and len(worker.revisions) > provenance.began_under + 1
+        )
         committed = row.cache.committed_tokens
         try:
             text = await row.cache.hand_off()
@@ -385,6 +389,8 @@ class Client:
         world.note("hand off", row.cache.request_id)
         if cleared:
             raise WrongBytesError(f"{row.cache.request_id} handed off KV from before a clear")
+        if revised:
+            raise WrongBytesError(f"{row.cache.request_id} handed off KV of an older revision")
         job = attrs.evolve(row.job, prompt_length=committed)
         if all(item.start < committed for item in job.placed) and committed:
             claims = self._random.choice((1, 1, 1, 2))

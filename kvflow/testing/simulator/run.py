@@ -23,6 +23,7 @@ _DEADLINE = 600.0  # Virtual seconds. The longest fault lasts six.
 _RECOVERY = 20.0  # Enough for every fault, back-off and retry to end.
 _INTERLUDES = (
     *(actions.clear, actions.restart, actions.outage, actions.roll_out) * 2,
+    *(actions.set_revision, actions.roll_out_a_revision, actions.sleep),
     actions.damage,
 )
 
@@ -105,7 +106,8 @@ class _Run:
         world = self._world
         while True:
             try:
-                return Worker(world, self._fleet, ControlledStore() if world.disks else None)
+                disks = [ControlledStore() for _ in range(world.ranks or 1) if world.disks]
+                return Worker(world, self._fleet, disks)
             except ConfigError:
                 world.draw_config()
 

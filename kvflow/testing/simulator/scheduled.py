@@ -12,7 +12,7 @@ from kvflow.cache import Cache
 from kvflow.errors import AuditError, EngineError, InvalidStateError, RequestTooLargeError
 from kvflow.scheduler import Generation, Scheduler, Step
 from kvflow.testing.engine import WrongBytesError
-from kvflow.testing.simulator.actions import clear
+from kvflow.testing.simulator.actions import clear, set_revision, sleep
 from kvflow.testing.simulator.calls import meddle
 from kvflow.testing.simulator.counters import check_none_fell
 from kvflow.testing.simulator.faults import Mischief, misbehave
@@ -26,13 +26,13 @@ from kvflow.testing.simulator.world import TICK, Job
 class _Payload:
     job: Job
     submitted: Provenance
-    by_cache: dict[tuple[Cache, int], Provenance] = attrs.Factory(dict)
+    by_cache: dict[tuple[Cache, tuple[int, int]], Provenance] = attrs.Factory(dict)
 
-    def provenance(self, cache: Cache, floor: int) -> Provenance:
+    def provenance(self, cache: Cache, floor: tuple[int, int]) -> Provenance:
         """A request that is dropped goes on in a new cache, which may come after a clear."""
         if (cache, floor) not in self.by_cache:
-            floor_now = max(floor, self.submitted.floor)
-            self.by_cache[cache, floor] = attrs.evolve(self.submitted, floor=floor_now)
+            epoch, since = map(max, floor, (self.submitted.floor, self.submitted.since))
+            self.by_cache[cache, floor] = attrs.evolve(self.submitted, floor=epoch, since=since)
         return self.by_cache[cache, floor]
 
 
@@ -54,7 +54,7 @@ class ScheduledLoad:
         self._overlaps = world.chance(0.5)
         self._failed_a_step = self._stopped = False
         self._stats = self._scheduler.stats()
-        self._floor = 0  # The epoch on whose weights every request was last restarted.
+        self._floor = 0, 0  # The epoch and the revision on which every request was last restarted.
 
     def start(self) -> None:
         self._worker.spawn(self._run())
@@ -86,9 +86,10 @@ class ScheduledLoad:
         world.note("pause", restart)
         try:
             await self._scheduler.pause(restart=restart)
-            if world.chance(0.6):
-                await clear(self._worker)
-                self._floor = self._worker.floor * restart
+            if world.chance(0.8):
+                await self._random.choice((clear, set_revision, sleep, sleep))(self._worker)
+                if restart:
+                    self._floor = self._worker.floor, len(self._worker.revisions) - 1
             await asyncio.sleep(world.delay())
         finally:
             self._scheduler.resume()
@@ -112,7 +113,7 @@ class ScheduledLoad:
             ):
                 raise
         except RequestTooLargeError:
-            if not self._worker.resized:
+            if not (self._worker.resized or self._worker.has_quota):
                 raise
         except InvalidStateError:
             if not self._stopped:  # The engine's task answers for why it stopped.

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from kvflow.batch import Batch
 from kvflow.cache import Cache
-from kvflow.devices.device import Done, Memory
+from kvflow.devices.device import Done, Memory, Route, Spans
 from kvflow.devices.memory import BackedMemory, Backing
 from kvflow.manager import KVCacheManager
 from kvflow.testing.arrays import Array, arrays_of
 from kvflow.testing.device import GARBAGE, ControlledDevice
 from kvflow.testing.engine import WrongBytesError, encoder_hashes, mix, prefix_hashes
 from kvflow.testing.simulator.provenance import Bytes, Provenance
+from kvflow.worker import Worker
 
 _ROOM_TO_GROW = 1 << 20
 
@@ -63,12 +64,23 @@ class StreamDevice(ControlledDevice):
     """Its streams are `Stream`s. Unless `late`, a fence runs the passes and is over at once."""
 
     late = True
+    pages: Memory | None = None
+    """The memory of the device's tier."""
 
     def allocate(self, size: int) -> Memory:
-        return BackedMemory(_Heap(size), size)
+        memory = self.allocate_host(size)
+        if self.pages is None:
+            self.pages, self._end = memory, memory.address + size + _ROOM_TO_GROW
+        return memory
 
     def allocate_host(self, size: int) -> Memory:
-        return self.allocate(size)
+        return BackedMemory(_Heap(size), size)
+
+    def copy(self, route: Route, spans: Spans, done: Done) -> bool:
+        unmapped = range(self.pages.address + self.pages.size, self._end) if self.pages else ()
+        if any(address in unmapped for address in spans[:, :2].ravel().tolist()):
+            raise WrongBytesError("a copy touches device memory that is not mapped")
+        return super().copy(route, spans, done)
 
     def fence(self, stream: Any, done: Done) -> bool:
         stream = stream or Stream()
@@ -105,11 +117,29 @@ class Row:
     reserved_end: int
 
 
-class StreamEngine:
-    """FakeEngine's checks, several times as quick, and made when the pass runs."""
+class Part(NamedTuple):
+    """One row's work in one buffer."""
 
-    def __init__(self, manager: KVCacheManager, fail: Callable[[Exception], None]) -> None:
-        self._manager, self._fail, config = manager, fail, manager.config
+    table: NDArray[np.int32]
+    row: Row
+    start: int
+    content: Bytes
+
+
+class StreamEngine:
+    """FakeEngine's checks, several times as quick, and made when the pass runs.
+
+    Of a token's content, each of several `ranks` has columns of its own.
+    """
+
+    def __init__(
+        self,
+        owner: KVCacheManager | Worker,
+        fail: Callable[[Exception], None],
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self._owner, self._fail, config = owner, fail, owner.config
         self._block, self._extra = config.tokens_per_block, config.extra_tokens
         self._encoded = config.model.max_encoder_length or 0
         self._buffers = list(map(_Buffer, arrays_of(config)))
@@ -117,13 +147,13 @@ class StreamEngine:
         for buffer in self._buffers:
             self._view(buffer)
             size = math.prod(buffer.pool.shape[1 if buffer.array.kind.recurrent else 2 :])
-            buffer.columns, width = slice(width, width + size), width + size
+            buffer.columns = slice(width + rank * size, width + (rank + 1) * size)
+            width += ranks * size
         self._seeds = mix(np.arange(1, 2 + width // 8, dtype=np.uint64))
-        self.passes = 0
 
     def _view(self, buffer: _Buffer) -> None:
         array = buffer.array
-        view = self._manager.pool(array.layer, scales=array.scales, **array.where)
+        view = self._owner.pool(array.layer, scales=array.scales, **array.where)
         buffer.pool = np.asarray(view).view(np.uint8).swapaxes(1, array.token_axis)
 
     def content(self, tokens: Sequence[int], scope: dict[str, Any]) -> Bytes:
@@ -135,19 +165,33 @@ class StreamEngine:
 
     def launch(self, stream: Stream, rows: Sequence[Row], batch: Batch | None = None) -> None:
         """Queue a pass, with the tables as they are now: the batch's, or else each cache's."""
-        self.passes += 1
-        for buffer in self._buffers:
-            array = buffer.array
-            tables = batch.tables(array.layer, **array.where).page_table if batch else None
-            for index, row in enumerate(rows):
-                cache = row.cache
-                table = cache.page_table(array.layer, **array.where)
+        self.enqueue(stream, self.plan(rows), batch.tables if batch else None)
+
+    def page_tables(self, cache: Cache) -> list[NDArray[np.int32]]:
+        return [cache.page_table(one.array.layer, **one.array.where) for one in self._buffers]
+
+    def plan(self, rows: Sequence[Row]) -> list[list[Part]]:
+        """All that a pass needs to know of its caches, by buffer and row."""
+        parts: list[list[Part]] = [[] for _ in self._buffers]
+        for row in rows:
+            cache = row.cache
+            tables, content = self.page_tables(cache), row.provenance.content()
+            for buffer, table, own in zip(self._buffers, tables, parts, strict=True):
                 start = cache.committed_tokens
-                if array.encoded:
+                if buffer.array.encoded:
                     start = 0 if cache.needs_encoder else self._positions(table)
-                if tables is not None:
-                    table = tables[index][: len(table)]
-                pages, content = self._mapped(buffer, table), row.provenance.content()
+                own.append(Part(table, row, start, content))
+        return parts
+
+    def enqueue(
+        self, stream: Stream, parts: list[list[Part]], tables_of: Callable[..., Any] | None
+    ) -> None:
+        for buffer, own in zip(self._buffers, parts, strict=True):
+            array = buffer.array
+            tables = tables_of(array.layer, **array.where).page_table if tables_of else None
+            for index, (table, row, start, content) in enumerate(own):
+                named = table if tables is None else tables[index][: len(table)]
+                pages = self._mapped(buffer, named)
                 stream.launch(partial(self._run, buffer, pages, row, start, content))
 
     def _positions(self, cross_table: Sized) -> int:
@@ -155,10 +199,12 @@ class StreamEngine:
 
     def fill(self, cache: Cache, content: Bytes) -> None:
         """Write what a request that arrives prefilled brings along: whole pages."""
-        end = cache.committed_tokens
-        for buffer in self._buffers:
+        self.write_whole(self.page_tables(cache), cache.committed_tokens, content)
+
+    def write_whole(self, tables: list[NDArray[np.int32]], end: int, content: Bytes) -> None:
+        for buffer, named in zip(self._buffers, tables, strict=True):
             array, own = buffer.array, content[:, buffer.columns]
-            table = self._mapped(buffer, cache.page_table(array.layer, **array.where))
+            table = self._mapped(buffer, named)
             if array.kind.recurrent:
                 buffer.pool[table[0]] = own[end - 1]
             elif array.encoded:

@@ -25,6 +25,7 @@ TICK = 0.001
 """About how long anything takes, in virtual seconds."""
 
 _STORES = ((),) * 7 + (("disk",), ("remote",)) * 2 + (("disk", "remote"),)
+_RANKS = (0,) * 25 + (1, 2, 2, 2, 3)
 _DESCRIBED = [name for name in attrs.fields_dict(Config) if name not in ("device", "stream")]
 _DELAYS = (0, 0, 0, 0.5, 1, 1, 2, 7)
 
@@ -58,6 +59,10 @@ class World:
         self._stores = random.choice(_STORES)
         self.disks = "disk" in self._stores
         self.remote = ControlledStore("remote") if "remote" in self._stores else None
+        self.ranks = random.choice(_RANKS)
+        """Of each manager. With none, it moves its bytes itself."""
+        self.newest_revision = self.config.model.revision
+        self.revised = False
         self.fault_rate = random.choice((0, 0, 0.05, 0.3))
         self.faulted = False
         """Whether anything has happened that may lose a page."""
@@ -89,7 +94,7 @@ class World:
 
     def describe(self) -> str:
         settings = {name: getattr(self.config, name) for name in _DESCRIBED}
-        settings |= {"stores": self._stores, "fault_rate": self.fault_rate}
+        settings |= {"stores": self._stores, "ranks": self.ranks, "fault_rate": self.fault_rate}
         return "\n".join(f"{name}: {value}" for name, value in settings.items())
 
     def chance(self, probability: float) -> bool:
