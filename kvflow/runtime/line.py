@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 Member = TypeVar("Member")
-Rank = tuple[int, int]
+Rank = tuple[float, ...]
 
 
 class Line(Generic[Member]):

@@ -58,6 +58,7 @@ class Tenants:
         self.all = [Tenant("", 0)]
         self.named: dict[str, Tenant] = {}
         self.out_of_turn = False  # While requests pass the head, which must stay the head.
+        self.quotas_set = 0  # Calls of `set_quota`.
         self._quotas = 0
         self._clock = 0.0
 
@@ -115,6 +116,7 @@ class Tenants:
                 raise OverloadedError(f"{MAX_QUOTAS:,} tenants have quotas already; group them")
             self._quotas += 1
         tenant = self._add(name)
+        self.quotas_set += 1
         tenant.turn = min(tenant.turn, self._clock + 1 / weight)
         tenant.has_quota, tenant.running_quota, tenant.weight = True, running, float(weight)
         sizes = (_UNLIMITED if size is None else min(size, _UNLIMITED) for size in (device, host))
@@ -155,6 +157,8 @@ class Turns(Generic[Member]):
         self._tenants, self._request_of = tenants, request_of
         self.ranks = dict(line.ranks)
         self._lines = {0: line} if line else {}
+        self._order: Line[int] = Line()  # The tenants, by their turns as last seen.
+        self._quotas_seen = -1
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -163,34 +167,52 @@ class Turns(Generic[Member]):
         return iter(self.ranks)
 
     def add(self, member: Member, rank: Rank) -> None:
-        self.ranks[member] = rank
-        self._lines.setdefault(self._request_of(member).tenant, Line()).add(member, rank)
+        self.ranks[member], tenant = rank, self._request_of(member).tenant
+        self._lines.setdefault(tenant, Line()).add(member, rank)
+        if self._lines[tenant].head is member:
+            self._requeue(tenant)
 
     def discard(self, member: Member) -> None:
         if self.ranks.pop(member, None) is not None:
             tenant = self._request_of(member).tenant
             self._lines[tenant].discard(member)
-            if not self._lines[tenant]:
-                del self._lines[tenant]
+            self._requeue(tenant)
 
-    def _ready(self) -> Iterator[Line[Member]]:
-        """In turn, the lines whose first may run."""
-        turns = [
-            ((self._tenants.turn(tenant), line.ranks[line.first(1)[0]]), line)
-            for tenant, line in self._lines.items()
-        ]
-        for _, line in sorted(turns, key=operator.itemgetter(0)):
-            if self._tenants.may_run(self._request_of(line.first(1)[0])):
-                yield line
+    def _requeue(self, tenant: int) -> None:
+        self._order.discard(tenant)
+        line = self._lines[tenant]
+        if (head := line.head) is None:
+            del self._lines[tenant]
+        else:
+            self._order.add(tenant, (self._tenants.turn(tenant), *line.ranks[head]))
+
+    def _ready(self, count: int) -> list[Line[Member]]:
+        """In turn, up to `count` lines whose first may run."""
+        tenants, order, looked_at = self._tenants, self._order, count
+        if self._quotas_seen != tenants.quotas_set:  # Otherwise a turn only ever moves later.
+            self._quotas_seen = tenants.quotas_set
+            for tenant in list(self._lines):
+                self._requeue(tenant)
+        while True:
+            front = order.first(looked_at)
+            if served := [one for one in front if order.ranks[one][0] < tenants.all[one].turn]:
+                for tenant in served:
+                    self._requeue(tenant)
+                continue
+            lines = map(self._lines.__getitem__, front)
+            ready = [one for one in lines if tenants.may_run(self._request_of(one.first(1)[0]))]
+            if len(ready) >= count or len(front) < looked_at:
+                return ready[:count]
+            looked_at *= 2
 
     @property
     def head(self) -> Member | None:
         """None also while every tenant in line is at its quota."""
-        return next((line.head for line in self._ready()), None)
+        return ready[0].head if self.ranks and (ready := self._ready(1)) else None
 
     def first(self, count: int) -> list[Member]:
         """Roughly: the first of each tenant, then the second, and so on."""
-        lines = list(self._ready())
+        lines = self._ready(count)
         fronts = [line.first(-(-count // len(lines))) for line in lines]
         places = [(place, one) for front in fronts for place, one in enumerate(front)]
         return [one for _, one in sorted(places, key=operator.itemgetter(0))][:count]

@@ -324,7 +324,7 @@ async def test_shrinking_waits_for_the_requests_in_the_way_or_changes_nothing():
         await first.release_resources()
         with pytest.raises(kvflow.OutOfPagesError, match="could not finish"):
             await manager.resize("device", small // 2)
-        with pytest.raises(kvflow.OutOfPagesError, match="unchanged"):
+        with pytest.raises(kvflow.OutOfPagesError, match="nothing has changed"):
             await manager.resize("device", small, timeout=0.01)
         assert manager.total_pages() == {"full": 16}
         shrink = asyncio.create_task(manager.resize("device", small))

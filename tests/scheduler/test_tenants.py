@@ -178,3 +178,24 @@ async def test_a_bad_quota_changes_nothing(quota):
         with pytest.raises((kvflow.InvalidArgumentError, kvflow.ConfigError)):
             manager.set_quota(**{"tenant": "a", **quota})
         assert manager.stats().tenants == {}
+
+
+async def test_many_tenants_are_each_served_once_before_any_is_served_again():
+    names = [str(number) for number in range(200)]
+    async with serving(config(64, device="meta"), max_batch_size=1) as (scheduler, engine):
+        for tenant in sorted(names * 2):
+            scheduler.submit([1], max_new_tokens=1, tenant=tenant, payload=tenant)
+        order = [(await engine.step()).requests[0].payload for _ in range(400)]
+        assert order == sorted(names) * 2
+
+
+async def test_a_new_weight_applies_to_requests_that_are_in_line():
+    async with serving(config(64, device="meta"), max_batch_size=1) as (scheduler, engine):
+        engine.manager.set_quota("a", weight=0.001)
+        for tenant in "ab" * 20:
+            scheduler.submit([1], max_new_tokens=1, tenant=tenant, payload=tenant)
+        for share in (1, 5):
+            order = [(await engine.step()).requests[0].payload for _ in range(10)]
+            assert order.count("a") == share
+            engine.manager.set_quota("a")
+        scheduler.close()
