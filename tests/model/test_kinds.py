@@ -59,7 +59,8 @@ each_kind = pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize("tier", ["device", "host", "disk"])
 async def test_a_prefix_comes_back_from_each_tier(name, layout, tier, tmp_path):
-    lower = {"host": {"host_pages": 2000}, "disk": {"disk_path": tmp_path, "disk_size": "8MiB"}}
+    host = {"host_pages": 2000, "pages": 120}  # Few enough that the other prompts push it out.
+    lower = {"host": host, "disk": {"disk_path": tmp_path, "disk_size": "8MiB"}}
     config, scope = config_for(name, layout=layout, **lower.get(tier, {})), scope_for(name)
     async with checked_manager(config) as manager:
         engine = FakeEngine(manager)
