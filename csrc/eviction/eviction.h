@@ -17,6 +17,7 @@ class Eviction final : public EvictionPolicy {
     expectations_.before_eviction();
     return ranking.victim(tier);
   }
+  bool is_spare(PageId id) const override { return ranking.marks.get(id).spare; }
 
   void allocated(std::span<const PageId> ids) override { ranking.allocated(ids); }
   void opened(Sequence& sequence) override;

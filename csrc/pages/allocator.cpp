@@ -6,7 +6,7 @@ namespace kvflow {
 namespace {
 
 // Eviction order alone could empty the cache before it empties a slab. After this many slabs' worth
-// of other groups' pages, the next victim's neighbours go with it.
+// of other groups' pages, the next victim's neighbours go with it. Spare pages do not count.
 constexpr int kPatientSlabs = 8;
 // At most one slab in this many is taken from the cache to be kept zeroed.
 constexpr int kZeroedShare = 64;
@@ -54,7 +54,7 @@ bool Allocator::make_room(int group, int64_t wanted_bytes, int64_t& foreign_byte
   }
   PageId id = leaving.clean.front;
   const Page& page = pages_[id];
-  if (!pool.uniform() && page.group != group) {
+  if (!pool.uniform() && page.group != group && !pages_.policy->is_spare(id)) {
     foreign_bytes += pages_.bytes(id);
     int slab = pool.slab_of(page.group, page.slot[kDevice]);
     if (foreign_bytes > kPatientSlabs * pool.slab_bytes() && !pool.pinned_in(slab))

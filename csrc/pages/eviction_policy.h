@@ -16,6 +16,8 @@ class EvictionPolicy {
   virtual void erase(PageId id, Tier tier) = 0;
   // The page to give up next, or none.
   virtual PageId victim(Tier tier) = 0;
+  // Whether no request is likely to want it.
+  virtual bool is_spare(PageId id) const = 0;
 
   // What happens to requests. Each call comes before the pages concerned are unpinned, and a
   // policy may keep what it learns in `Sequence::notes`.
