@@ -118,11 +118,11 @@ bool Allocator::allocate(std::span<const int> groups, std::vector<PageId>& fresh
   for (int group : groups) {
     Taken taken = find_slot(group, wanted_bytes, promised);
     if (taken.slot == kNoSlot) {
-      for (PageId id : fresh | std::views::reverse) pages_.unpin(id);
+      for (PageId id : fresh | std::views::reverse) give_back_unused(id);
       return false;
     }
     fresh.push_back(pages_.create(group, taken));
-    any_foreign |= taken.foreign;
+    any_foreign |= taken.contents == Contents::kForeign;
     wanted_bytes -= pages_.layout.groups[group].page_bytes;
   }
   pages_.policy->allocated(fresh);
@@ -141,14 +141,20 @@ bool Allocator::allocate_readable(std::span<const int> groups, std::vector<PageI
     if (pages_[id].foreign)
       transfers_.zero(id, true);
     else
-      pages_.unpin(id);
+      give_back_unused(id);
   }
   return false;
 }
 
+// A zero slot stays zero. Otherwise two groups could take it from each other on every attempt.
+void Allocator::give_back_unused(PageId id) {
+  pages_[id].spare = pages_[id].was_zero;
+  pages_.unpin(id);
+}
+
 void Allocator::zero_spares_after(int group, Slot slot) {
   while ((slot = pages_.pools[kDevice].take_foreign_after(group, slot)) != kNoSlot)
-    transfers_.zero(pages_.create(group, {slot, true}), true);
+    transfers_.zero(pages_.create(group, {slot, Contents::kForeign}), true);
 }
 
 // Keeps some empty slabs zeroed, so that a reserve seldom waits when a slab changes group.
@@ -163,7 +169,7 @@ void Allocator::zero_ahead() {
                                      [&](int one) { return pool.per_slab(one); });
   while (ready() < goal) {
     if (Slot slot = pool.take_written(group); slot != kNoSlot) {
-      transfers_.zero(pages_.create(group, {slot, true}), true);
+      transfers_.zero(pages_.create(group, {slot, Contents::kForeign}), true);
       zero_spares_after(group, slot);
       continue;
     }

@@ -35,6 +35,7 @@ class Allocator {
   bool make_room_in_claimed(int group, int64_t wanted_bytes);
   bool empty_slab(int slab);
   void write_ahead(int partition);
+  void give_back_unused(PageId id);
   void zero_ahead();
   void zero_spares_after(int group, Slot slot);
   void demote_all();

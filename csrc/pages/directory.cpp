@@ -151,7 +151,8 @@ PageId PageDirectory::create(int group, Taken taken) {
   records_.cover(id);
   Page& page = records_[id] = kNew;
   page.group = group;
-  page.foreign = taken.foreign;
+  page.foreign = taken.contents == Contents::kForeign;
+  page.was_zero = taken.contents == Contents::kZero;
   page.slot[kDevice] = slot;
   pools[kDevice].set_owner(group, slot, id);
   pools[kDevice].pin(group, slot);

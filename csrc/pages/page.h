@@ -37,7 +37,8 @@ struct Page {
   bool unstored : 1 = false;    // Queued for the stores.
   bool lost : 1 = false;        // A copy into it failed.
   bool foreign : 1 = false;     // Its device slot may hold bytes that its group did not write.
-  bool spare : 1 = false;       // It exists only to have its slot zeroed.
+  bool spare : 1 = false;       // Its slot is zero, or is being zeroed, and is to be freed unused.
+  bool was_zero : 1 = false;    // When it was made.
   uint8_t announced : 2 = 0;    // The tiers in which subscribers believe it to be.
 
   bool on_device() const { return slot[kDevice] != kNoSlot; }

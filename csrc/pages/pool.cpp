@@ -56,7 +56,7 @@ Taken Pool::take_in(int index, int place) {
   Slab& slab = slabs_[index + 1];
   ++slab.used, ++used_[slab.group];
   requeue(index + 1);
-  return {index * per_slab_[slab.group] + place, slab.contents[place] == Contents::kForeign};
+  return {index * per_slab_[slab.group] + place, slab.contents[place]};
 }
 
 Taken Pool::take_in_slabs(int group, bool may_claim) {

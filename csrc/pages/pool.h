@@ -16,7 +16,7 @@ enum class Contents : uint8_t {
 
 struct Taken {
   Slot slot = kNoSlot;
-  bool foreign = false;
+  Contents contents = Contents::kOwn;
 };
 
 class Pool {
@@ -31,7 +31,7 @@ class Pool {
     auto [slab, contents] = take_slab(group);
     if (slab < 0) return {};
     ++used_[group];
-    return {slab - base_[group], contents == Contents::kForeign};
+    return {slab - base_[group], contents};
   }
   // The same, for a slot in an empty slab that is not zero.
   Slot take_written(int group);

@@ -15,6 +15,7 @@ from kvflow.testing import (
     FakeEngine,
     WrongBytesError,
     checked_manager,
+    run_in_virtual_time,
 )
 
 BLOCK, NAN = 4, 0xFF
@@ -190,3 +191,24 @@ async def test_the_fake_engine_finds_a_masked_nan(place):
                 marker.pool(0)[page, 0, 3, 0, :2] = NAN
             with pytest.raises(WrongBytesError, match="NaN"):
                 engine.check(cache, tokens)
+
+
+@pytest.mark.parametrize(
+    ("widths", "slabs", "lengths"),
+    [((4, 2, 4), 9, (1, 2, 3, 3, 1, 1)), ((1, 2, 2), 11, (2, 2, 2, 2, 3))],
+)
+def test_reserves_that_wait_for_zeros_do_not_undo_each_other(widths, slabs, lengths):
+    layers = [
+        kvflow.Attention(1, width, dtype="uint8", window=window)
+        for width, window in zip(widths, (None, 2, 3), strict=True)
+    ]
+    size = slabs * 2 * max(widths)
+
+    async def main():
+        async with rig(*layers, block=1, device_size=size, device=ControlledDevice()) as (
+            _,
+            engine,
+        ):
+            await asyncio.gather(*(engine.serve([n] * length) for n, length in enumerate(lengths)))
+
+    run_in_virtual_time(main())
