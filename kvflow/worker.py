@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import hashlib
 from collections.abc import Awaitable
 from typing import Any, Self
 
@@ -178,10 +179,12 @@ class Worker:
                     f"rank {self._rank} has {own[name]} as its {name}, and the manager {value}; "
                     "give them the same settings, sizes in tokens, and Ranks the tensors' pages"
                 )
-        # The manager's keys name its own shard. Ranks with equal shards share their pages.
-        self._mask = np.frombuffer(identity, np.uint8) ^ np.frombuffer(
-            self._room.shard_identity(), np.uint8
-        )
+        # The manager's keys name its own shard, and this turns them into this rank's.
+        shard = self._room.shard_identity()
+        if self._rank and (shard == identity or not self.config.model.shard_id):
+            # Its config does not tell its heads from another rank's, so its number must.
+            shard = hashlib.sha256(shard + self._rank.to_bytes(8, "little")).digest()
+        self._mask = np.frombuffer(identity, np.uint8) ^ np.frombuffer(shard, np.uint8)
 
     def _on_revise(self, _: None, revision: str) -> Awaitable[None]:
         self._room.set_revision(revision)

@@ -176,3 +176,11 @@ async def test_disagreement_and_misuse_are_refused_by_name():
         ranks.accept([worker.report()])
         with pytest.raises(kvflow.DeviceError, match="device pages"):
             await manager.acquire(TOKENS)
+
+
+async def test_ranks_that_are_given_one_config_do_not_read_each_others_pages(monkeypatch):
+    monkeypatch.setattr(kvflow.ModelSpec, "shard", lambda model, **_: model)
+    with servers.server() as server:
+        for reused in (0, 64):
+            async with cluster(remote_url=server.url) as (_, engine):
+                assert await engine.serve(TOKENS) == reused

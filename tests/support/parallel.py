@@ -27,9 +27,9 @@ class Cluster(FakeEngine):
         self.silent = set()
 
     def forward(self, cache, tokens, **scope):
-        for worker in self.workers:
+        for rank, worker in enumerate(self.workers):
             side = types.SimpleNamespace(config=worker.config, pool=worker.pool, device="cpu")
-            FakeEngine(side).forward(cache, tokens, adapter=worker.config.model.shard_id, **scope)
+            FakeEngine(side).forward(cache, tokens, adapter=str(rank), **scope)
 
     def exchange(self, *batch):
         orders = carried(self.ranks.orders(*batch))
