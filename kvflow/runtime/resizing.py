@@ -53,7 +53,7 @@ class Resizer:
                 return
             self._set_limit(DEVICE, 1)  # The null page's slab alone.
             try:
-                await self._vacate(DEVICE, timeout)
+                await self._vacate(DEVICE, timeout, null_page_too=True)
                 await self._shard.allocate(DEVICE, 0)
             except Exception:
                 await self._restore(DEVICE)
@@ -110,7 +110,7 @@ class Resizer:
         self._room.books.set_limit(tier, slabs)
         self._progress.advance()
 
-    async def _vacate(self, tier: int, timeout: float) -> None:
+    async def _vacate(self, tier: int, timeout: float, null_page_too: bool = False) -> None:
         """A running request's pages cannot move, since its table names them. So this waits."""
         move_requests = self._clear_device if tier == DEVICE else self._clear_host
         with anyio.move_on_after(timeout):
@@ -119,6 +119,10 @@ class Resizer:
                     await self._progress.changed.wait()
                 self._gate.check_open()
             self._progress.advance()  # The last look may have queued writes too.
+            # A pass of padding alone holds no page, and unmapping does not wait for it.
+            if null_page_too and (ticket := self._copies.fence(self._room.config.stream)):
+                await self._copies.end_of(ticket).wait()
+                self._gate.check_open()
             return
         raise OutOfPagesError(
             f"requests still held the memory to give up after {timeout:g} s, so nothing has "

@@ -11,7 +11,7 @@ import servers
 from rigs import FULL, config_of, prompt, rig, state_of_one_page, stays_pending, windowed
 
 import kvflow
-from kvflow.testing import ControlledStore, FakeEngine, checked_manager
+from kvflow.testing import ControlledDevice, ControlledStore, FakeEngine, checked_manager
 
 TOKENS = prompt(1, 70)
 MODELS = {"full": [FULL], "hybrid": [FULL, windowed(20, 2), state_of_one_page()]}
@@ -159,3 +159,15 @@ async def test_a_revision_that_is_given_again_is_cleared(tmp_path):
         for revision in ("new", ""):
             await manager.set_revision(revision)
         assert await manager.probe(TOKENS) == 0
+
+
+async def test_sleep_waits_for_a_pass_that_no_request_is_part_of():
+    device = ControlledDevice()
+    async with rig(device=device) as (manager, _):
+        device.hold("fence")  # A graph of padding alone, which writes the null page.
+        with pytest.raises(kvflow.OutOfPagesError):
+            await manager.sleep(timeout=0.02)
+        sleeping = asyncio.create_task(manager.sleep())
+        assert await stays_pending(sleeping)
+        device.release()
+        await sleeping
