@@ -1,4 +1,5 @@
-// Enqueues batches, fences and table uploads on CUDA streams. One thread makes every call.
+// Enqueues batches, fences and table uploads on CUDA streams. Any thread may upload, and one
+// makes every other call.
 #pragma once
 
 #include <array>

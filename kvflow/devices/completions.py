@@ -54,6 +54,10 @@ class Completions:
         self.waiting[ticket] = done
         _in_use.add(self)
 
+    def withdraw(self, ticket: int) -> None:
+        """It was expected, and its work never began."""
+        self._finish(ticket, native.ABANDONED)
+
     async def wait_until_idle(self) -> None:
         """Returns after CLOSE_SECONDS at the latest."""
         with anyio.move_on_after(CLOSE_SECONDS):

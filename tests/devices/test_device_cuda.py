@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+import time
 import types
 from pathlib import Path
 
 import anyio
+import attrs
 import numpy as np
 import pytest
 import standin
@@ -353,6 +355,25 @@ async def test_each_queued_step_reads_the_table_that_was_uploaded_for_it(driver,
     stream.release()
     await fence(device, stream)
     assert [one.tolist() for one in seen] == [[n, n, 0, 0, n, n, n, n] for n in range(1, 21)]
+
+
+async def test_an_upload_from_another_thread_may_end_before_its_call_returns(
+    driver, device, monkeypatch
+):
+    mirror, stream, workers = device.mirror(8), driver.stream(), device._workers
+
+    def upload_and_linger(*arguments):
+        status = workers.cuda.upload(*arguments)
+        time.sleep(0.1)
+        return status
+
+    slow = types.SimpleNamespace(upload=upload_and_linger)
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "_workers", attrs.evolve(workers, cuda=slow))
+        await asyncio.to_thread(mirror.upload, np.array([[0, 8]]), stream)
+    mirror.close()
+    await fence(device, stream)
+    assert "mappings" not in driver.live_handles()
 
 
 async def test_a_mirror_closed_under_an_upload_stays_mapped_until_it_ends(driver, device):

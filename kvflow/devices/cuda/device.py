@@ -64,6 +64,7 @@ class CudaDevice:
         )
         self._unfenced: dict[int, set[BackedMemory]] = {}
         """By stream, the tables that a queued kernel may read even if their batch is dropped."""
+        self._noting_tables = threading.Lock()  # An engine's own thread may upload.
 
     @property
     def failure(self) -> DeviceError | None:
@@ -159,10 +160,10 @@ class CudaDevice:
         handle, ticket = stream_handle(stream), workers.completions.new_ticket()
         if status := workers.cuda.fence(ticket, handle):
             raise self._gpu.stream_error(status, "recording an event")
-        tables = [table for table, used in self._table_streams.items() if used == handle]
-        read = [table.region for table in (*tables, *self._unfenced.get(handle, ()))]
-        workers.completions.expect(ticket, _KeepMapped(read, done))
-        self._unfenced.pop(handle, None)
+        with self._noting_tables:
+            tables = [table for table, used in self._table_streams.items() if used == handle]
+            tables += self._unfenced.pop(handle, ())
+        workers.completions.expect(ticket, _KeepMapped([table.region for table in tables], done))
         return True
 
     def upload(
@@ -173,15 +174,18 @@ class CudaDevice:
         handle, ticket = stream_handle(stream), workers.completions.new_ticket()
         if table.region is None:
             raise DeviceError("this table has been closed")
+        # First, as the loop may hear of its end before a call on another thread has returned.
+        workers.completions.expect(ticket, _KeepMapped([table.region]))
         try:
             status = workers.cuda.upload(
                 ticket, handle, ranges, source, table.address, table.size, int(UPLOAD_SECONDS * 1e3)
             )
         except (IndexError, TypeError):
+            workers.completions.withdraw(ticket)
             raise range_error(table.size) from None
-        workers.completions.expect(ticket, _KeepMapped([table.region]))
-        self._table_streams[table] = handle
-        self._unfenced.setdefault(handle, set()).add(table)
+        with self._noting_tables:
+            self._table_streams[table] = handle
+            self._unfenced.setdefault(handle, set()).add(table)
         if status == native.RING_FULL:
             raise DeviceError(
                 f"{self.name} has not taken earlier table uploads in {UPLOAD_SECONDS:g} seconds; "
