@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 import kvflow
 from kvflow.integrations.transformers import model_spec
 
-RANKS, BLOCK, NEW_TOKENS = 2, 16, 32
+RANKS, BLOCK, NEW_TOKENS, PATIENCE = 2, 16, 32, 60
 STORY = "The old lighthouse keeper climbed the stairs each night, lit the lamp, and looked out at "
 ENDINGS = ["the sea, which", "the ships, which", "the storm, and", "the stars, and"]
 
@@ -107,7 +107,9 @@ def serve(model, folder, waves):
         try:
             for rank, pipe in enumerate(pipes):  # noqa: B007
                 pipe.send(message)
-            for rank, pipe in enumerate(pipes):  # noqa: B007
+            for rank, pipe in enumerate(pipes):
+                if not pipe.poll(PATIENCE):
+                    ranks.fail(rank, f"it has not answered in {PATIENCE} s")
                 answers.append(pipe.recv())
         except (EOFError, OSError):
             ranks.fail(rank, "its process has ended")
