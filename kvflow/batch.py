@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -162,8 +163,9 @@ class Batch:
     async def reserve(self, tokens: Counts, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past each row's committed ones."""
         self._stream_for(stream)
-        if self._steps.try_reserve(self._requests, self._rows, tokens) is not DONE:
-            await self._steps.reserve_slowly(self._requests, self._rows, tokens)
+        steps = self._steps
+        if steps.reserve(self._requests, self._rows, tokens) is not DONE:
+            await steps.reserve_slowly(partial(steps.reserve, self._requests, self._rows, tokens))
         self._keep(stream)
 
     async def commit(

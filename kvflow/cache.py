@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +13,14 @@ from numpy.typing import NDArray
 from kvflow.devices.device import Stream
 from kvflow.errors import InvalidStateError
 from kvflow.layout.scope import EncoderInput
-from kvflow.lifecycle import State
+from kvflow.lifecycle import MOVES, State
 from kvflow.runtime.admission import Admission, WaitReason
 from kvflow.runtime.arguments import checked_count, checked_id, checked_length, checked_seconds
 from kvflow.runtime.arrival import Arrivals
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.handlers import Handlers
 from kvflow.runtime.origins import Origins
-from kvflow.runtime.request import Request, Transition
+from kvflow.runtime.request import HISTORY, Request, Transition
 from kvflow.runtime.room import DONE
 from kvflow.runtime.steps import Steps
 
@@ -68,10 +69,8 @@ class Cache:
     @property
     def history(self) -> tuple[Transition, ...]:
         """Its latest transitions, oldest first."""
-        return tuple(
-            Transition(time, event, source, destination)
-            for time, (source, event, destination) in self._request.history
-        )
+        moves = [(time, *MOVES[move]) for time, move in self._request.history[-HISTORY:]]
+        return tuple(Transition(time, event, source, end) for time, source, event, end in moves)
 
     @property
     def prompt_tokens(self) -> int:
@@ -135,9 +134,9 @@ class Cache:
         request, steps = self._request, self._steps
         if stream is not None:
             steps.checked_stream(stream)
-        if steps.try_reserve((request,), request.rows, tokens) is not DONE:
+        if steps.reserve_one(request, tokens) is not DONE:
             with self._handlers.cancelling(request):
-                await steps.reserve_slowly((request,), request.rows, tokens)
+                await steps.reserve_slowly(partial(steps.reserve_one, request, tokens))
         if stream is not None:
             steps.use_stream(request, stream)
 
@@ -147,16 +146,7 @@ class Cache:
         Whatever else was reserved past the prompt is given back. After `publish=False`, nothing
         more of this request is ever shared.
         """
-        request, steps = self._request, self._steps
-        request.check_running("commit to")
-        if stream is None:
-            done = steps.commit(request.rows, tokens, None, request.stream, bool(publish))
-        else:
-            done = steps.commit(
-                request.rows, tokens, None, steps.checked_stream(stream), bool(publish)
-            )
-            steps.use_stream(request, stream)
-        steps.after_commit((request,), done, publish)
+        self._steps.commit_one(self._request, tokens, stream, bool(publish))
 
     async def suspend(self, *, stream: Stream = None) -> None:
         """Offer its room to others. Its pages move down, whole, when the room is wanted."""

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import array
-import itertools
-import operator
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 import anyio
@@ -22,13 +20,12 @@ from kvflow.runtime.room import Room
 from kvflow.runtime.tasks import Signal
 
 if TYPE_CHECKING:
-    from kvflow._native.core import _BlockEvent
+    from kvflow._native.core import _BlockRun
 
 __all__ = ["Cleared", "Event", "EventStream", "Gap", "Removed", "Stored"]
 
 MAX_BLOCKS = 2**17
 _TIERS = ("device", "host")
-_hash, _parent, _tokens = map(operator.itemgetter, (3, 4, 5))  # Of a block from the books.
 
 
 @attrs.frozen
@@ -166,47 +163,23 @@ class EventSource:
         if self.ended:
             return []
         self._pass_on()
-        lanes = self._lanes(self._books.all_blocks())
-        return [run for tier, group, blocks in lanes for run in _runs(tier, group, blocks)]
+        return list(map(self._stored, self._books.all_blocks()))
 
-    def _lanes(self, blocks: list[_BlockEvent]) -> Iterator[tuple[str, str, list[_BlockEvent]]]:
-        """By tier and group: order matters only within those."""
-        lanes = defaultdict(list)
-        for block in blocks:
-            lanes[block[1], block[2]].append(block)
-        for (tier, group), lane in lanes.items():
-            yield _TIERS[tier], self._groups[group].name, lane
+    def _stored(self, run: _BlockRun) -> Stored:
+        _, tier, group, hashes, parent, tokens, scope = run
+        name, listed = self._groups[group].name, array.array("i", tokens)
+        return Stored(_TIERS[tier], name, hashes, parent or None, listed, adapter_of(scope))
+
+    def _event(self, run: _BlockRun) -> Event:
+        stored, tier, group, hashes = run[:4]
+        return (
+            self._stored(run) if stored else Removed(_TIERS[tier], self._groups[group].name, hashes)
+        )
 
     def _pass_on(self) -> None:
-        blocks = self._books.take_events()
-        if not blocks or self.ended:
-            return
-        events: list[Event] = []
-        for tier, group, lane in self._lanes(blocks):
-            for stored, alike in itertools.groupby(lane, operator.itemgetter(0)):
-                if stored:
-                    events += _runs(tier, group, list(alike))
-                else:
-                    events.append(Removed(tier, group, tuple(map(_hash, alike))))
-        self._deliver(events)
+        if self._streams and (runs := self._books.take_events()) and not self.ended:
+            self._deliver(list(map(self._event, runs)))
 
     def _deliver(self, events: list[Event]) -> None:
         for stream in self._streams:
             stream._deliver(events)
-
-
-def _runs(tier: str, group: str, blocks: list[_BlockEvent]) -> Iterator[Stored]:
-    """The blocks as chains, each after its parent. The books write to the host tail first."""
-    hashes = set(map(_hash, blocks))
-    children: dict[int, list[_BlockEvent]] = defaultdict(list)
-    starts: deque[_BlockEvent] = deque()
-    for block in blocks:
-        (children[_parent(block)] if _parent(block) in hashes else starts).append(block)
-    while starts:
-        run = [starts.popleft()]
-        while below := children.pop(_hash(run[-1]), None):
-            run.append(below[0])
-            starts += below[1:]
-        *_, parent, _, scope = run[0]
-        tokens = array.array("i", b"".join(map(_tokens, run)))
-        yield Stored(tier, group, tuple(map(_hash, run)), parent or None, tokens, adapter_of(scope))

@@ -8,7 +8,7 @@ raises leaves the state as it was. kvflow.placement is the second machine, which
 from __future__ import annotations
 
 import enum
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import attrs
@@ -68,40 +68,50 @@ def illegal(call: str, state: State) -> InvalidStateError:
     return InvalidStateError(f"cannot {call} a cache in state {state}; {_REMEDIES[state]}")
 
 
+MOVES = tuple(
+    dict.fromkeys(
+        (source, edge.event, edge.destination) for edge in TABLE for source in edge.sources
+    )
+)
+"""Each source, event and destination. A move is known by its number here."""
+
+
 class _Transition(AsyncTransition):
     """Skips the stock logging and the callback lists that the table leaves empty."""
 
-    async def execute(self, event_data: Any) -> bool:  # type: ignore[override]
-        request, (handlers,) = event_data.model, event_data.args
-        for handler in self.before:
-            await getattr(handlers, handler)(request)  # type: ignore[arg-type]
-        source, request.state = request.state, _BY_NAME[self.dest]
-        handlers.moved(request, event_data.event.name, source)
-        return True
+    def prepare_for(self, event: str) -> None:
+        self._state, (self._handler,) = _BY_NAME[self.dest], map(str, self.before)
+        self._move = MOVES.index((_BY_NAME[self.source], event, self._state))
+
+    async def execute(self, request: Any, handlers: Any) -> None:  # type: ignore[override]
+        await getattr(handlers, self._handler)(request)
+        request.state = self._state
+        handlers.moved(request, self._move)
 
 
 class _Event(AsyncEvent):
-    """The stock event logs every exception as an error; here its request reports it."""
+    """Runs a handler in the task that drives it, and leaves exceptions and cancellation alone.
 
-    def _trigger(self, event_data: Any) -> Awaitable[bool]:  # type: ignore[override]
-        request = event_data.model
+    The stock event logs each exception as an error, and cancels a model's running transition.
+    """
+
+    def add_transition(self, transition: _Transition) -> None:  # type: ignore[override]
+        super().add_transition(transition)
+        transition.prepare_for(self.name)
+
+    def trigger(self, request: Any, handlers: Any) -> Any:
         for transition in self.transitions.get(request.state._name_, ()):
             for condition in transition.conditions:
                 if not getattr(request, condition.func)():  # type: ignore[arg-type]
                     break
             else:
-                return transition.execute(event_data)
+                return transition.execute(request, handlers)  # type: ignore[call-arg]
         raise illegal(self.name, request.state)
 
 
 class _Machine(AsyncMachine):
-    """Runs handlers in the task that drives them, and leaves cancellation alone."""
-
     transition_cls = _Transition
     event_cls = _Event
-
-    def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> Awaitable[bool]:  # type: ignore[override]
-        return func()
 
 
 def machine_options() -> dict[str, Any]:
@@ -131,6 +141,6 @@ _EVENTS = _Machine(model=None, **machine_options()).events
 SOURCES = {name: frozenset(map(_BY_NAME.get, event.transitions)) for name, event in _EVENTS.items()}
 """The states in which each event is legal."""
 
-TRIGGERS: dict[str, Callable[[Any, Any], Coroutine[Any, Any, bool]]] = {
+TRIGGERS: dict[str, Callable[[Any, Any], Coroutine[Any, Any, Any]]] = {
     name: event.trigger for name, event in _EVENTS.items()
 }

@@ -47,6 +47,7 @@ from kvflow.runtime.retention import Retention
 from kvflow.runtime.shard import LocalShard, Shard
 from kvflow.runtime.spill import Spill
 from kvflow.runtime.steps import Steps
+from kvflow.runtime.sweep import Sweeper
 from kvflow.runtime.tasks import Tasks
 from kvflow.runtime.totals import Totals
 from kvflow.sizes import parse_size
@@ -111,6 +112,8 @@ class KVCacheManager:
             gate,
             tasks,
         )
+        self._sweeper = Sweeper(room.books, tasks, progress)
+        generations.on_change.append(self._sweeper.start)
         self._events = EventSource(room, copies, generations, gate)
         self._resizer = Resizer(room, shard, placements, arrivals, spill, copies, gate, progress)
         self._lifetime = Lifetime(
@@ -173,13 +176,14 @@ class KVCacheManager:
             limit = min(limit, checked_count("max_reused_tokens", max_reused_tokens))
         if max_decode_tokens is not None:
             step = checked_count("max_decode_tokens", max_decode_tokens, 1)
-        ticket = None if isinstance(prefilled, bool) else origins.checked_ticket(prefilled)
+        ticket = None if type(prefilled) is bool else origins.checked_ticket(prefilled)
         if request_id is not None or stream is not None:
             request_id, stream = checked_id(request_id), self._shard.checked_stream(stream)
         if tenant is not None:
             self._admission.tenants.check(tenant, count, length, step)
 
-        if self._room.layout.has_encoder and isinstance(media, Iterable):
+        encoded = self._room.layout.has_encoder
+        if encoded and isinstance(media, Iterable):
             media = tuple(media)
         sequence = origins.open(prompt, salt, adapter, media, length)
         if prefilled:
@@ -187,7 +191,7 @@ class KVCacheManager:
         else:
             request = origins.begin(sequence, MATCH, request_id, step)
             request.reuse_limit = limit
-        if sequence.encoder_length:
+        if encoded and sequence.encoder_length:
             _, request.encoder_input = split_media(media)
         if stream is not None:
             request.stream = stream
@@ -220,7 +224,7 @@ class KVCacheManager:
             self._admission.check_not_full(self._admission.tenants.number_of(options.get("tenant")))
         cache = self.create(prompt, **options)
         request = cache._request
-        self._handlers.fire(request, "resume")
+        self._handlers.resume_new(request)
         if request.pending or request.ended:
             await self._handlers.settle(request, "resume")
         return cache
@@ -354,6 +358,7 @@ class KVCacheManager:
         self._generations.advance()
         if self._offload.traits:
             await self._tasks.call(self._generations.clear_stores)
+        await self._sweeper.finished()
 
     async def set_revision(self, revision: str) -> None:
         """The weights have changed: share only with managers whose model has this revision."""
@@ -367,6 +372,7 @@ class KVCacheManager:
         await self._shard.change_revision()
         if repeated:  # Its name no longer tells the weights apart.
             await self.clear()
+        await self._sweeper.finished()
 
     async def sleep(self, *, timeout: float = 30.0) -> None:
         """Move what the device holds to lower tiers, and unmap its memory until `wake`.

@@ -187,7 +187,7 @@ def collect(
     admission: Admission,
     requests: Iterable[Request],
 ) -> Stats:
-    transitions = dict(totals.transitions)
+    transitions = totals.transitions()
     states = Counter({State.SUSPENDED: totals.created})
     for (source, _, destination), count in transitions.items():
         states[source] -= count

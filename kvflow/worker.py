@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from kvflow.config import Config
 from kvflow.devices.device import ArrayView, Route
@@ -190,7 +189,7 @@ class Worker:
         self._room.set_revision(revision)
         return self._shard.change_revision()
 
-    def _on_copy(self, number: int, route: int, moves: NDArray[np.int32]) -> None:
+    def _on_copy(self, number: int, route: int, moves: bytes) -> None:
         done = functools.partial(self._answer, number)
         try:
             if not self._shard.copy(Route(route), moves, done):

@@ -5,53 +5,113 @@
 namespace kvflow {
 
 // A dry run of `place`: it changes nothing, not even the eviction order.
-bool Admission::fits(const Promise& promise, std::span<const Need> needs) {
+bool Admission::fits(const Promise& promise, const Needs& needs) {
   const Pool& pool = pages.pools[kDevice];
   Promise more(layout.size()), shared(layout.size());
+  for (const Need& need : needs.others) ++more[need.group];
+  if (pool.uniform()) {  // There is often room even if nothing were shared.
+    Promise most = more;
+    for (int group = 0; group < layout.size(); ++group) {
+      if (!needs.at_hand.empty()) most[group] += needs.at_hand[group].size();
+      most[group] = std::max(most[group], promise.at(group));
+    }
+    if (pages.ledger.fits(most)) return true;
+  }
   std::vector<std::pair<int, int>> slabs;
-  for (const Need& need : needs) {
-    ++more[need.group];
-    if (need.kind != Need::kShare) continue;
-    const Page& page = pages[need.page];
-    shared[need.group] += page.users && layout.groups[need.group].charged_once();
-    if (pool.uniform() || !page.on_device()) continue;
-    std::pair claim{pool.slab_of(need.group, page.slot[kDevice]), need.group};
-    if (!pool.pinned_in(claim.first) && (slabs.empty() || slabs.back() != claim))
-      slabs.push_back(claim);
+  BlockRange seen{0, 0};  // The slots of the latest slab.
+  auto share = [&](const Page& page, int group) {
+    shared[group] += page.users > 0;
+    if (pool.uniform() || !page.on_device() || seen.contains(page.slot)) return;
+    const int slab = pool.slab_of(group, page.slot);
+    seen = {slab * pool.per_slab(group), (slab + 1) * pool.per_slab(group)};
+    if (!pool.pinned_in(slab)) slabs.emplace_back(slab, group);
+  };
+  for (int group = 0; group < std::ssize(needs.at_hand); ++group, seen = {0, 0}) {
+    for (PageId id : needs.at_hand[group]) {
+      if (id != kNoPage) ++more[group], share(pages[id], group);
+    }
+  }
+  for (const Need& need : needs.others) {
+    if (need.kind == Need::kShare) seen = {0, 0}, share(pages[need.page], need.group);
   }
   std::ranges::sort(slabs);
   slabs.erase(std::unique(slabs.begin(), slabs.end()), slabs.end());
   std::vector<int> claims(layout.size());
   for (auto [slab, group] : slabs) ++claims[group];
-  for (int group = 0; group < layout.size(); ++group)
-    more[group] = std::max(more[group], promise.at(group)) - shared[group];
+  for (int group = 0; group < layout.size(); ++group) {
+    more[group] = std::max(more[group], promise.at(group)) -
+                  shared[group] * layout.groups[group].charged_once();
+  }
   return pages.ledger.fits(more, claims);
 }
 
+// Gives the sequence its pinned and its fresh pages, and starts the copies into them.
+void Admission::fill_tables(Sequence& sequence, Needs& needs, std::span<const PageId> fresh,
+                            int capacity) {
+  for (int group = 0; group < layout.size(); ++group) {
+    Holding& holding = sequence.holdings[group];
+    holding.pages.clear();
+    if (!needs.at_hand.empty()) holding.pages.swap(needs.at_hand[group]);
+    holding.pages.resize(layout.kind(group).table_length(layout.at(capacity, sequence.encoder)));
+    holding.slots.reserve(holding.pages.capacity());
+    holding.slots.resize(holding.pages.size());
+    holding.note_change(0, holding.pages.size());
+    Slot* slot = holding.slots.data();
+    Ticket awaited = kNoTicket;
+    for (PageId id : holding.pages) {
+      const Page& page = pages[id];  // The null page's record has slot 0.
+      *slot++ = page.slot;
+      if (page.pending != awaited) sequences.wait_for(sequence, awaited = page.pending);
+    }
+  }
+  auto next = fresh.begin();
+  for (const Need& need : needs.others) {
+    PageId id = need.kind == Need::kShare ? need.page : *next++;
+    if (need.kind == Need::kCopy) {
+      transfers.copy(need.page, id);
+    } else if (!pages[id].on_device()) {
+      pages.move_slot(*next++, id);
+      transfers.copy(id, id);
+    } else if (need.kind == Need::kLoad) {
+      pages[id].foreign = false;  // It is overwritten whole, or else marked when it is let go.
+    } else if (need.kind == Need::kBlank && pages[id].foreign) {
+      transfers.zero(id, false);
+    }
+    sequences.wait_for(sequence, pages[id].pending);
+    sequence.holdings[need.group].pages[need.index] = id;
+    sequence.holdings[need.group].slots[need.index] = pages[id].slot;
+  }
+}
+
 // Promises, pins and allocates for `needs`, and starts their copies.
-Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<const Need> needs,
-                         int committed, int capacity) {
+Outcome Admission::place(Sequence& sequence, const Promise& promise, Needs&& needs, int committed,
+                         int capacity) {
   if (!fits(promise, needs)) return Outcome::kNoRoom;
-  std::vector<int> wanted, counts(layout.size());
+  std::vector<Wanted> wanted;
+  std::vector<int> counts(layout.size());
   std::vector<std::pair<PageId, Tier>> sources;
   // An attempt that fails is no use of a page. If it earned the page another write to the host,
   // each retry could start one, and wait for it, for ever.
   std::vector<PageId> written;
-  for (const Need& need : needs) {
+  for (const Need& need : needs.others) {
     const Page& page = pages[need.page];
     if (page.written) written.push_back(need.page);
     ++counts[need.group];
-    if (need.kind != Need::kShare || !page.on_device()) wanted.push_back(need.group);
+    if (need.kind != Need::kShare || !page.on_device()) {
+      if (wanted.empty() || wanted.back().group != need.group) wanted.push_back({need.group, 0});
+      ++wanted.back().pages;
+    }
     if (need.kind != Need::kCopy) continue;
     bool readable = page.readable_on_device();
     if (!readable && !page.on_host()) return Outcome::kBusy;
     sources.emplace_back(need.page, readable ? kDevice : kHost);
   }
   for (int group = 0; group < layout.size(); ++group) {
+    if (!needs.at_hand.empty()) counts[group] += pages.pin(needs.at_hand[group]);
     sequence.holdings[group].promised = promise[group];
     sequences.charge(sequence, group, counts[group]);
   }
-  for (const Need& need : needs) {
+  for (const Need& need : needs.others) {
     if (need.kind == Need::kShare) pages.pin(need.page);
   }
   for (auto [id, tier] : sources) {
@@ -60,33 +120,12 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<c
   }
   for (PageId id : written) pages.set_written(id, true);
   std::vector<PageId> fresh;
-  bool placed = allocator.allocate(wanted, fresh);
+  bool placed = wanted.empty() || allocator.allocate(wanted, fresh);
   if (placed) {
+    fill_tables(sequence, needs, fresh, capacity);
     for (int group = 0; group < layout.size(); ++group) {
-      const LayerKind& kind = layout.kind(group);
-      Holding& holding = sequence.holdings[group];
-      holding.pages.assign(kind.table_length(layout.at(capacity, sequence.encoder)), kNoPage);
-      holding.slots.assign(holding.pages.size(), 0);
-      holding.count = counts[group];
-      holding.stale_end = kind.stale(layout.at(committed)).end;
-      holding.note_change(0, holding.pages.size());
-    }
-    auto next = fresh.begin();
-    for (const Need& need : needs) {
-      PageId id = need.kind == Need::kShare ? need.page : *next++;
-      if (need.kind == Need::kCopy) {
-        transfers.copy(need.page, id);
-      } else if (!pages[id].on_device()) {
-        pages.move_slot(*next++, id);
-        transfers.copy(id, id);
-      } else if (need.kind == Need::kLoad) {
-        pages[id].foreign = false;  // It is overwritten whole, or else marked when it is let go.
-      } else if (need.kind == Need::kBlank && pages[id].foreign) {
-        transfers.zero(id, false);
-      }
-      sequences.wait_for(sequence, pages[id].pending);
-      sequence.holdings[need.group].pages[need.index] = id;
-      sequence.holdings[need.group].slots[need.index] = pages[id].slot[kDevice];
+      sequence.holdings[group].count = counts[group];
+      sequence.holdings[group].stale_end = layout.kind(group).stale(layout.at(committed)).end;
     }
     sequence.residence = Residence::kDevice;
     sequence.blocks = layout.blocks_for(capacity);
@@ -98,9 +137,14 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<c
     auto only_on_host = [&](const Need& need) {
       return need.page != kNoPage && !pages[need.page].on_device();
     };
-    if (std::ranges::any_of(needs, only_on_host)) allocator.write_dirty(false);
-    for (const Need& need : needs | std::views::reverse) {
+    if (std::ranges::any_of(needs.others, only_on_host)) allocator.write_dirty(false);
+    for (const Need& need : needs.others | std::views::reverse) {
       if (need.kind == Need::kShare) pages.unpin(need.page);
+    }
+    for (std::vector<PageId>& table : needs.at_hand | std::views::reverse) {
+      std::erase(table, kNoPage);
+      std::ranges::reverse(table);
+      pages.unpin(table);
     }
     sequences.drop_promise(sequence);
   }
@@ -112,9 +156,13 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, std::span<c
 
 // A block's tokens count for the lowest tier that any of its pages came from.
 void Admission::count_reuse(Sequence& sequence, const Hit& hit, std::span<const Need> needs) const {
+  sequence.reused = {hit.tokens, 0, 0};
+  auto from_below = [&](const Need& need) {
+    return need.kind == Need::kLoad || !pages[need.page].on_device();
+  };
+  if (!hit.tokens || std::ranges::none_of(needs, from_below)) return;
   std::vector<uint8_t> sources(layout.blocks_for(hit.tokens));
   sequence.reused = {};
-  if (!hit.tokens) return;
   for (const Need& need : needs) {
     const Group& group = layout.groups[need.group];
     if (group.encoded() || (group.state() && need.index)) continue;
@@ -135,12 +183,12 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
   auto node_of = [&](int block) {
     return block == whole ? hit.partial : block < std::ssize(hit.path) ? hit.path[block] : kNoNode;
   };
-  std::vector<Need> needs;
-  needs.reserve((last + 1) * layout.size());
+  Needs all;
+  std::vector<Need>& needs = all.others;
   std::vector<PageId> stolen;
   std::vector<Entry> to_load;
   const EncoderOutput encoder{sequence.encoder.length, hit.encoded};
-  layout.for_live_entries(layout.at(hit.tokens, encoder), hit.tokens, [&](const Entry& entry) {
+  auto add_need = [&](const Entry& entry) {
     auto [group, index, block, written] = entry;
     const bool encoded = encoder.length && layout.groups[group].encoded();
     if (encoded ? !encoder.reused : block < 0 || block > last)
@@ -156,11 +204,30 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
     }
     bool copied = written && !sequence.read_only;
     const Page& page = pages[id];
-    if (copied && steal && page.on_device() && !page.users && !page.host_users) {
+    if (copied && steal && page.on_device() && !page.users && !page.held_on_host) {
       stolen.push_back(id);
       copied = false;
     }
     needs.push_back({copied ? Need::kCopy : Need::kShare, group, index, id});
+  };
+  const int in_path = in_tree;
+  if (in_path) all.at_hand.resize(layout.size());
+  layout.for_live_ranges(layout.at(hit.tokens, encoder), hit.tokens, [&](EntryRange range) {
+    const int group = range.group;
+    int index = range.begin;
+    if (index < in_path && layout.groups[group].paged()) {
+      std::vector<PageId>& table = all.at_hand[group];
+      table.reserve(layout.blocks_for(sequence.prompt_length) + 16);
+      table.resize(std::min(range.end, in_path));
+      for (const int end = table.size(); index < end; ++index) {
+        const PageId id = pages.tree.page(hit.path[index], group);
+        if (pages.usable(id) && pages[id].on_device() && !pages[id].written)
+          table[index] = id;
+        else
+          add_need(range[index]);
+      }
+    }
+    for (; index < range.end; ++index) add_need(range[index]);
   });
   count_reuse(sequence, hit, needs);
   // Allocation prunes the tree, so the tip is held first.
@@ -169,7 +236,7 @@ Outcome Admission::admit_hit(Sequence& sequence, const Promise& promise, const H
                           : kNoNode;
   sequences.set_tip(sequence,
                     in_tree ? hit.path[in_tree - 1] : pages.tree.open_root(sequence.scope));
-  Outcome outcome = place(sequence, promise, needs, hit.tokens, hit.tokens);
+  Outcome outcome = place(sequence, promise, std::move(all), hit.tokens, hit.tokens);
   if (outcome != Outcome::kDone) {
     sequences.set_tip(sequence, kNoNode);
     return outcome;
@@ -212,7 +279,8 @@ Outcome Admission::admit_blank(Sequence& sequence, const Promise& promise) {
   layout.for_live_entries(sequence.position(layout), capacity, [&](const Entry& entry) {
     needs.push_back({Need::kBlank, entry.group, entry.index, kNoPage});
   });
-  Outcome outcome = place(sequence, promise, needs, sequence.committed, capacity);
+  Outcome outcome =
+      place(sequence, promise, {.others = std::move(needs)}, sequence.committed, capacity);
   if (outcome != Outcome::kDone) return outcome;
   if (sequence.publishing) sequences.set_tip(sequence, pages.tree.open_root(sequence.scope));
   sequence.filled = false;
@@ -232,7 +300,7 @@ Outcome Admission::admit_fork(Sequence& child, Sequence& parent, const Promise& 
     needs.push_back({entry.written ? Need::kCopy : Need::kShare, entry.group, entry.index,
                      parent.holdings[entry.group].pages[entry.index]});
   });
-  Outcome outcome = place(child, promise, needs, parent.committed, capacity);
+  Outcome outcome = place(child, promise, {.others = std::move(needs)}, parent.committed, capacity);
   if (outcome != Outcome::kDone) return outcome;
   child.tokens = parent.tokens;
   child.prompt_length = parent.prompt_length;
@@ -255,15 +323,14 @@ Outcome Admission::admit_from_host(Sequence& sequence, const Promise& promise) {
     PageId id = sequence.holdings[entry.group].pages[entry.index];
     needs.push_back({Need::kShare, entry.group, entry.index, id});
   });
-  Outcome outcome = place(sequence, promise, needs, sequence.committed, capacity);
-  if (outcome == Outcome::kNoRoom && !pages.pools[kDevice].uniform() && fits(promise, {})) {
+  Outcome outcome = place(sequence, promise, {.others = needs}, sequence.committed, capacity);
+  if (outcome == Outcome::kNoRoom && !pages.pools[kDevice].uniform() && fits(promise, Needs{})) {
     // Only its scattered device copies are in the way; loaded again, they lie together.
     for (const Need& need : needs) {
       const Page& page = pages[need.page];
-      if (page.on_device() && page.on_host() && !page.in_use(kDevice))
-        pages.evict(need.page, kDevice);
+      if (page.on_device() && page.on_host() && !page.in_use()) pages.evict(need.page, kDevice);
     }
-    outcome = place(sequence, promise, needs, sequence.committed, capacity);
+    outcome = place(sequence, promise, {.others = needs}, sequence.committed, capacity);
   }
   return outcome;
 }

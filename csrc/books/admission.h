@@ -33,9 +33,16 @@ struct Admission {
     PageId page;  // What is shared or copied.
   };
 
-  bool fits(const Promise& promise, std::span<const Need> needs);
-  Outcome place(Sequence& sequence, const Promise& promise, std::span<const Need> needs,
-                int committed, int capacity);
+  // Most of a hit is on the device, and needs only to be pinned.
+  struct Needs {
+    std::vector<std::vector<PageId>> at_hand{};  // By group: tables with gaps, if there are any.
+    std::vector<Need> others{};
+  };
+
+  bool fits(const Promise& promise, const Needs& needs);
+  Outcome place(Sequence& sequence, const Promise& promise, Needs&& needs, int committed,
+                int capacity);
+  void fill_tables(Sequence& sequence, Needs& needs, std::span<const PageId> fresh, int capacity);
   Outcome admit_hit(Sequence& sequence, const Promise& promise, const Hit& hit, bool steal);
   void count_reuse(Sequence& sequence, const Hit& hit, std::span<const Need> needs) const;
 };

@@ -56,7 +56,7 @@ void Books::clear() {
     if (sequence->residence == Residence::kNowhere && !sequence->position(layout).encoded())
       continue;
     sequence->publishing = sequence->snapshot_due = false;
-    sequence->tip = kNoNode;
+    if (sequence->tip != kNoNode) --pages.tree[std::exchange(sequence->tip, kNoNode)].sequences;
     sequence->snapshots.clear();
   }
   pages.clear();
@@ -64,7 +64,8 @@ void Books::clear() {
 
 void Books::audit() const {
   const PrefixTree& tree = pages.tree;
-  std::vector<Page> expected(pages.id_end());
+  Recount expected;
+  expected.fill(std::vector<Copy>(pages.id_end()));
   std::unordered_map<NodeId, uint32_t> tips;
   std::set<Token> marks;
   auto note_marks = [&](Tokens tokens) {
@@ -81,7 +82,7 @@ void Books::audit() const {
       const Holding& holding = sequence->holdings[group];
       const LayerKind& kind = layout.kind(group);
       const Position at = sequence->position(layout);
-      const bool grows = !layout.groups[group].state() && !layout.groups[group].encoded();
+      const bool grows = layout.groups[group].paged();
       int count = 0;
       for (int block = 0; block < std::ssize(holding.pages); ++block) {
         PageId id = holding.pages[block];
@@ -89,12 +90,12 @@ void Books::audit() const {
               "a request's pages are not its live blocks");
         if (id == kNoPage) continue;
         ++count;
-        Page& recounted = expected[static_cast<size_t>(id)];
-        recounted.host_users += sequence->pinned_on_host;
+        Copy& recounted = expected[kDevice][static_cast<size_t>(id)];
+        expected[kHost][static_cast<size_t>(id)].users += sequence->pinned_on_host;
         check(resident || pages[id].on_host(), "a suspended request's page is not on the host");
         if (!resident) continue;
         demand[group] -= recounted.users++ && layout.groups[group].charged_once();
-        check(holding.slots[block] == pages[id].slot[kDevice], "a page table is out of date");
+        check(holding.slots[block] == pages[id].slot, "a page table is out of date");
         bool writable = block >= kind.first_written(at);
         check(
             !writable || sequence->read_only || (pages[id].node == kNoNode && pages[id].users == 1),
@@ -116,6 +117,10 @@ void Books::audit() const {
   pages.audit(expected);
 
   std::vector<NodeId> nodes = tree.nodes();
+  for (uint32_t index = 1; NodeId{index} < tree.id_end(); ++index) {
+    const NodeId id{index};
+    if (tree[id].root != kNoNode && tree.cleared(id)) nodes.push_back(id);
+  }
   for (NodeId id : nodes) {
     const Node& node = tree[id];
     note_marks(tree.tokens(id));
@@ -127,7 +132,7 @@ void Books::audit() const {
       check(page == kNoPage || (pages[page].live && pages[page].node == id),
             "a node names a page that is not its own");
     }
-    check(node.children || node.sequences || pages.complete(id),
+    check(node.children() || node.sequences || pages.complete(id) || tree.cleared(id),
           "a leaf is kept that no hit could use");
   }
   check(nodes.size() == tree.size(), "a node has leaked");

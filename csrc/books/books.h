@@ -33,6 +33,7 @@ struct Books {
 
   // Padding rows write to the null page. Once they may have, no request's table names it.
   bool null_page_written = false;
+  double epoch = 0;  // When `pages.now` was 0, on the caller's clock.
 
   // Each part uses only those above it.
   const Layout layout;

@@ -30,16 +30,17 @@ Tokens KeyChain::block_after(const Sequence& sequence, size_t keys) const {
   return Tokens(sequence.tokens).subspan((keys - 1) * layout.block_tokens, layout.block_tokens);
 }
 
-// With stores the tree has keys of its own, so what it holds is not hashed again.
+// What the tree has a key for is not hashed again.
 void KeyChain::take_from_tree(Sequence& sequence, int blocks) const {
   std::vector<Key>& keys = sequence.keys;
   if (!keys.empty()) return;
   const PrefixTree& tree = pages.tree;
   keys.push_back(sha256(sequence.scope.data(), sequence.scope.size()));
-  NodeId node = tree.keyed() ? tree.find_root(sequence.scope) : kNoNode;
+  NodeId node = tree.find_root(sequence.scope);
   while (node != kNoNode && std::ssize(keys) <= blocks) {
     node = tree.find(node, block_after(sequence, keys.size()));
-    if (node != kNoNode) keys.push_back(tree.key(node));
+    if (node == kNoNode || !tree[node].keyed) return;
+    keys.push_back(tree.key(node));
   }
 }
 

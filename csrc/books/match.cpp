@@ -21,7 +21,8 @@ class Matcher {
   Hit run() {
     if (sequence_.encoder.length && !(hit_ = match_encoder(pages_, sequence_, true)).encoded)
       return {};
-    follow_path();
+    if (root_ != kNoNode)
+      tree_.follow(root_, tokens(0, limit_ - limit_ % block_tokens_), hit_.path);
     int blocks = measure_groups();
     // Not monotonic: a window or a snapshot may allow a length and forbid a shorter one.
     for (; blocks >= 0 && !hit_.tokens; --blocks) {
@@ -39,14 +40,6 @@ class Matcher {
  private:
   Tokens tokens(int block, int length) const {
     return Tokens(sequence_.tokens).subspan(block * block_tokens_, length);
-  }
-
-  void follow_path() {
-    NodeId node = root_;
-    for (int block = 0; node != kNoNode && block < limit_ / block_tokens_; ++block) {
-      node = tree_.find(node, tokens(block, block_tokens_));
-      if (node != kNoNode) hit_.path.push_back(node);
-    }
   }
 
   bool in_memory(size_t block, int group) const {
@@ -67,7 +60,10 @@ class Matcher {
       const bool takes_memory = copies_ || !layout_.groups[group].state();
       CachedBlocks& cached = cached_.emplace_back(blocks);
       if (layout_.groups[group].encoded()) continue;
-      for (int block = 0; block < blocks; ++block) {
+      int block = 0;
+      while (takes_memory && block < blocks && in_memory(block, group)) ++block;
+      cached.add_first(block);
+      for (; block < blocks; ++block) {
         if (in_memory(block, group) ? takes_memory : in_store(block, group))
           cached.add(block);
         else if (full)

@@ -4,12 +4,12 @@
 
 namespace kvflow {
 
-NodeId Publisher::find_or_add(NodeId parent, Tokens tokens, const Key* key) {
+NodeId Publisher::find_or_add(NodeId parent, Tokens tokens) {
   PrefixTree& tree = pages.tree;
-  if (!tree[parent].children) return tree.add(parent, tokens, key);
+  if (!tree[parent].children()) return tree.add(parent, tokens);
   auto [before, after] = tree.neighbours(parent, tokens);
   if (after != kNoNode && std::ranges::equal(tree.tokens(after), tokens)) return after;
-  NodeId node = tree.add(parent, tokens, key);
+  NodeId node = tree.add(parent, tokens);
   // The new block serves every hit that an earlier start of it could, unless that has a state.
   if (before != kNoNode && !layout.has_state() &&
       common_length(tree.tokens(before), tokens) == tree[before].length) {
@@ -30,8 +30,8 @@ inline bool Publisher::share(Sequence& sequence, int group, int index, NodeId no
   pages.pin(theirs);
   sequences.wait_for(sequence, pages[theirs].pending);
   holding.pages[index] = theirs;
-  holding.slots[index] = pages[theirs].slot[kDevice];
-  sequences.unpin(sequence, own);
+  holding.slots[index] = pages[theirs].slot;
+  sequences.unpin(sequence, {&own, 1});
   return true;
 }
 
@@ -48,6 +48,24 @@ void Publisher::publish_encoder(Sequence& sequence) {
   for (int group : layout.encoder_groups) sequence.holdings[group].note_change(0, chain.blocks);
 }
 
+// Below a leaf nothing can be found, and nobody has a page to share.
+NodeId Publisher::publish_run(const Sequence& sequence, NodeId leaf, BlockRange blocks) {
+  const int size = layout.block_tokens;
+  added.resize(blocks.end - blocks.begin);
+  pages.tree.add_run(
+      leaf, Tokens(sequence.tokens).subspan(blocks.begin * size, added.size() * size), added);
+  for (int block = blocks.begin; block < blocks.end && block + 1 < std::ssize(sequence.keys);
+       ++block)
+    pages.tree.set_key(added[block - blocks.begin], sequence.keys[block + 1]);
+  for (int group : layout.block_groups) {
+    const PageId* own = &sequence.holdings[group].pages[blocks.begin];
+    for (NodeId node : added) {
+      if (PageId id = *own++; id != kNoPage) pages.attach(id, node, sequence.fence);
+    }
+  }
+  return added.back();
+}
+
 void Publisher::publish_blocks(Sequence& sequence, int max_blocks) {
   if (!sequence.publishing || !sequence.filled) return;
   int end =
@@ -56,12 +74,13 @@ void Publisher::publish_blocks(Sequence& sequence, int max_blocks) {
   const int begin = sequence.published;
   if (begin >= end) return;
   bool swapped = false;
-  for (int block = begin; block < end; ++block) {
+  int block = begin;
+  for (; block < end && pages.tree[node].children(); ++block) {
     node = find_or_add(
-        node, Tokens(sequence.tokens).subspan(block * layout.block_tokens, layout.block_tokens),
-        block + 1 < std::ssize(sequence.keys) ? &sequence.keys[block + 1] : nullptr);
+        node, Tokens(sequence.tokens).subspan(block * layout.block_tokens, layout.block_tokens));
     for (int group : layout.block_groups) swapped |= share(sequence, group, block, node);
   }
+  if (block < end) node = publish_run(sequence, node, {block, end});
   pages.policy->published(sequence, {begin, end});
   if (swapped) {
     for (int group : layout.block_groups) sequence.holdings[group].note_change(begin, end);
@@ -121,9 +140,9 @@ void Publisher::take_snapshot(Sequence& sequence) {
   for (int group : layout.state_groups) {
     // One that many prompts resume from is taken again, or each would read it from the host.
     const PageId taken = pages.tree.page(node, group);
-    if (taken != kNoPage && (pages[taken].on_device() || pages.tree[node].children < 2)) continue;
+    if (taken != kNoPage && (pages[taken].on_device() || pages.tree[node].children() < 2)) continue;
     std::vector<PageId> fresh;
-    if (!allocator.allocate({&group, 1}, fresh, false)) {
+    if (!allocator.allocate(std::array{Wanted{group, 1}}, fresh, false)) {
       sequence.snapshot_due = true;
       return;
     }

@@ -18,9 +18,11 @@ struct Publisher {
   Transfers& transfers;
   Allocator& allocator;
   Sequences& sequences;
+  std::vector<NodeId> added{};  // Scratch.
 
  private:
-  NodeId find_or_add(NodeId parent, Tokens tokens, const Key* key = nullptr);
+  NodeId find_or_add(NodeId parent, Tokens tokens);
+  NodeId publish_run(const Sequence& sequence, NodeId leaf, BlockRange blocks);
   // Publishes the sequence's page, or else gives it the node's own, and then returns true.
   bool share(Sequence& sequence, int group, int index, NodeId node);
 };

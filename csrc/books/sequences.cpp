@@ -84,11 +84,19 @@ void Sequences::await_fence(Sequence& sequence, Ticket ticket) {
   if (transfers.running(ticket)) sequence.waits.push_back(ticket);
 }
 
+std::span<PageId> Sequences::pages_of(const Sequence& sequence) {
+  size_t count = 0;
+  for (const Holding& holding : sequence.holdings) count += holding.count;
+  if (listed.size() < count) listed.resize(count);
+  PageId* next = listed.data();
+  sequence.for_pages(layout, [&](PageId id) { *next++ = id; });
+  return {listed.data(), next};
+}
+
 Ticket Sequences::hold_pages(Sequence& sequence, bool awaited) {
   Ticket ticket = transfers.open_fence();
   if (awaited) await_fence(sequence, ticket);
-  if (sequence.residence == Residence::kDevice)
-    sequence.for_pages(layout, [&](PageId id) { transfers.hold(id, ticket); });
+  if (sequence.residence == Residence::kDevice) transfers.hold(pages_of(sequence), ticket);
   return ticket;
 }
 
@@ -106,7 +114,6 @@ void Sequences::unpin_on_host(Sequence& sequence) {
 }
 
 void Sequences::leave_device(Sequence& sequence) {
-  ++pages.tick;
   if (!sequence.filled && (sequence.blank || !sequence.to_load.empty())) {
     // Whatever was filling its own pages may have torn them.
     sequence.for_pages(layout, [&](PageId id) { pages[id].foreign |= pages[id].node == kNoNode; });
@@ -117,7 +124,7 @@ void Sequences::leave_device(Sequence& sequence) {
       if (PageId id = pages.tree.page(node, group); id != kNoPage) pages.touch(id);
     }
   }
-  sequence.for_pages(layout, [&](PageId id) { unpin(sequence, id); });
+  unpin(sequence, pages_of(sequence));
   drop_promise(sequence);
   sequence.snapshot_due = false;
 }
@@ -162,7 +169,7 @@ void Sequences::close(Sequence& sequence) {
   sequence.notes.reset();
   sequence.stored = std::vector<uint8_t>();
   sequence.encoder_stored = std::vector<uint8_t>();
-  sequence.holdings = std::vector<Holding>(layout.size());
+  for (Holding& holding : sequence.holdings) holding = {};
   size_t index = sequence.index;
   all.back()->index = index;
   std::swap(all[index], all.back());
@@ -174,8 +181,8 @@ bool Sequences::in_the_way(const Sequence& sequence, Tier tier) const {
   const int slabs = tier == kDevice ? pages.ledger.limit : pool.bound();
   bool found = false;
   sequence.for_pages(layout, [&](PageId id) {
-    const Page& page = pages[id];
-    found |= page.slot[tier] != kNoSlot && pool.lies_past(slabs, page.group, page.slot[tier]);
+    const Copy copy = pages.in(id, tier);
+    found |= copy.exists() && pool.lies_past(slabs, pages[id].group, copy.slot);
   });
   return found;
 }
@@ -185,7 +192,7 @@ bool Sequences::start_spill(Sequence& sequence) {
   Promise more(layout.size());
   bool torn = false;
   sequence.for_pages(layout, [&](PageId id) {
-    more[pages[id].group] += !pages[id].host_users;
+    more[pages[id].group] += !pages[id].held_on_host;
     torn |= pages[id].write_void;
   });
   if (torn || !allocator.host_could_hold(more)) return false;
@@ -193,7 +200,7 @@ bool Sequences::start_spill(Sequence& sequence) {
   sequence.pinned_on_host = true;
   bool started = true;
   sequence.for_pages(layout, [&](PageId id) {
-    started = started && (pages[id].slot[kHost] != kNoSlot || allocator.write_to_host(id));
+    started = started && (pages[id].hosted || allocator.write_to_host(id));
   });
   if (!started) cancel_spill(sequence);
   return started;
@@ -203,7 +210,7 @@ Outcome Sequences::finish_spill(Sequence& sequence) {
   bool writing = false, failed = false;
   sequence.for_pages(layout, [&](PageId id) {
     writing |= pages[id].writing;
-    failed |= pages[id].slot[kHost] == kNoSlot;
+    failed |= !pages[id].hosted;
   });
   if (failed) {
     cancel_spill(sequence);
@@ -217,7 +224,7 @@ Outcome Sequences::finish_spill(Sequence& sequence) {
 
 void Sequences::cancel_spill(Sequence& sequence) {
   sequence.for_pages(layout, [&](PageId id) {
-    if (pages[id].node == kNoNode && pages[id].host_users == 1)
+    if (pages[id].node == kNoNode && pages.in(id, kHost).users == 1)
       pages[id].write_void = pages[id].writing;
   });
   unpin_on_host(sequence);

@@ -28,10 +28,10 @@ struct Sequences {
   void charge(Sequence& sequence, int group, int64_t pages_held);
   void drop_promise(Sequence& sequence);
   void set_tip(Sequence& sequence, NodeId tip);
-  // The slot is not reused before the sequence's latest forward pass ends.
-  void unpin(const Sequence& sequence, PageId id) {
-    transfers.hold(id, sequence.fence);
-    pages.unpin(id);
+  // No slot is reused before the sequence's latest forward pass ends. `ids` are overwritten.
+  void unpin(const Sequence& sequence, std::span<PageId> ids) {
+    transfers.hold(ids, sequence.fence);
+    pages.unpin(ids);
   }
 
   void wait_for(Sequence& sequence, Ticket ticket);
@@ -60,8 +60,10 @@ struct Sequences {
   Allocator& allocator;
   std::vector<std::shared_ptr<Sequence>> all{};
   uint64_t opened = 0;
+  std::vector<PageId> listed{};  // Scratch.
 
  private:
+  std::span<PageId> pages_of(const Sequence& sequence);
   void leave_device(Sequence& sequence);
 };
 

@@ -9,140 +9,174 @@ using std::to_string;
   throw InvalidArgument(rows.size() > 1 ? "row " + to_string(row) + ": " + cause : cause);
 }
 
+[[noreturn]] void refuse_reserve(const Sequence& sequence, int count) {
+  throw RequestTooLarge("cannot reserve " + to_string(count) + " tokens past the " +
+                        to_string(sequence.committed) + " committed: the request's limit is " +
+                        to_string(sequence.max_reserved) +
+                        "; ask for more max_new_tokens when acquiring");
+}
+
+// One reserved token of output, with nothing unusual about it.
+bool decodes_one(const Sequence& sequence, int count) {
+  const int start = sequence.committed;
+  return count == 1 && sequence.reserved == start + 1 && start == sequence.known() &&
+         start < sequence.max_committed && !sequence.dummy && sequence.filled;
+}
+
 }  // namespace
 
 Outcome Steps::reserve(Rows rows, std::span<const int> counts) {
-  for (size_t row = 0; row < rows.size(); ++row) {
-    const Sequence& sequence = *rows[row];
-    if (sequence.read_only) refuse(rows, row, "a prefetch cannot reserve");
-    if (counts[row] > sequence.max_reserved - sequence.committed) {
-      throw RequestTooLarge("cannot reserve " + to_string(counts[row]) + " tokens past the " +
-                            to_string(sequence.committed) + " committed: the request's limit is " +
-                            to_string(sequence.max_reserved) +
-                            "; ask for more max_new_tokens when acquiring");
-    }
-  }
-  std::vector<int> wanted;
-  Promise more(layout.size());
-  bool busy = false;
-  auto blocks_missing = [&](const Sequence& sequence, int count) {
-    int end = std::min(sequence.committed + count + layout.extra_tokens, sequence.max_reserved);
-    return end <= sequence.blocks * layout.block_tokens ? 0
-                                                        : layout.blocks_for(end) - sequence.blocks;
-  };
+  const int block_tokens = layout.block_tokens, extra_tokens = layout.extra_tokens;
+  growing.clear();
+  bool may_wait = false;
   for (size_t row = 0; row < rows.size(); ++row) {
     Sequence& sequence = *rows[row];
-    if (sequence.snapshot_due) {
-      publisher.take_snapshot(sequence);
-      sequence.snapshot_due = false;
+    if (sequence.read_only) refuse(rows, row, "a prefetch cannot reserve");
+    if (counts[row] > sequence.max_reserved - sequence.committed)
+      refuse_reserve(sequence, counts[row]);
+    may_wait |= sequence.snapshot_due | !sequence.waits.empty();
+    const int end =
+        std::min(sequence.committed + counts[row] + extra_tokens, sequence.max_reserved);
+    if (end > sequence.blocks * block_tokens) {
+      growing.emplace_back(&sequence, layout.blocks_for(end) - sequence.blocks);
+      __builtin_prefetch(&sequence.holdings.front());
     }
-    busy |= !sequence.waits.empty() && sequences.waiting(sequence);
-    int missing = blocks_missing(sequence, counts[row]);
-    if (!missing) continue;
-    for (int group : layout.block_groups) {
-      const Holding& holding = sequence.holdings[group];
-      wanted.insert(wanted.end(), missing, group);
-      more[group] += std::max<int64_t>(0, holding.count + missing - holding.charged);
+  }
+  bool busy = false;
+  for (Sequence* sequence : may_wait ? rows : Rows()) {
+    if (sequence->snapshot_due) publisher.take_snapshot(*sequence);
+    sequence->snapshot_due = false;
+    busy |= sequences.waiting(*sequence);
+  }
+  if (Outcome outcome = grow(busy); outcome != Outcome::kDone) return outcome;
+  for (size_t row = 0; row < rows.size(); ++row) {
+    Sequence& sequence = *rows[row];
+    sequence.step = counts[row];
+    sequence.reserved = std::max(sequence.reserved, sequence.committed + counts[row]);
+  }
+  return Outcome::kDone;
+}
+
+// Gives the rows in `growing` their new blocks. If `busy`, only says whether there is room.
+Outcome Steps::grow(bool busy) {
+  if (growing.empty()) return busy ? Outcome::kBusy : Outcome::kDone;
+  more.assign(layout.size(), 0);
+  wanted.clear();
+  for (int group : layout.block_groups) {
+    wanted.push_back({group, 0});
+    for (auto [sequence, blocks] : growing) {
+      const Holding& holding = sequence->holdings[group];
+      wanted.back().pages += blocks;
+      more[group] += std::max<int64_t>(0, holding.count + blocks - holding.charged);
+      __builtin_prefetch(holding.pages.data() + holding.pages.size(), 1);
+      __builtin_prefetch(holding.slots.data() + holding.slots.size(), 1);
     }
   }
   if (std::ranges::max(more) > 0 && !pages.ledger.fits(more)) return Outcome::kNoRoom;
   if (busy) return Outcome::kBusy;
 
-  std::vector<PageId> fresh;
   for (int group = 0; group < layout.size(); ++group) pages.ledger.demand[group] += more[group];
-  bool allocated = allocator.allocate_readable(wanted, fresh);
+  const bool allocated = allocator.allocate_readable(wanted, fresh);
   for (int group = 0; group < layout.size(); ++group) pages.ledger.demand[group] -= more[group];
   if (!allocated) return Outcome::kBusy;
 
-  auto next = fresh.begin();
-  for (size_t row = 0; row < rows.size(); ++row) {
-    Sequence& sequence = *rows[row];
-    sequence.step = counts[row];
-    sequence.reserved = std::max(sequence.reserved, sequence.committed + counts[row]);
-    int missing = blocks_missing(sequence, counts[row]);
-    if (!missing) continue;
-    sequence.blocks += missing;
-    for (int group : layout.block_groups) {
-      Holding& holding = sequence.holdings[group];
-      for (; std::ssize(holding.pages) < sequence.blocks; ++holding.count, ++next) {
-        holding.pages.push_back(*next);
-        holding.slots.push_back(pages[*next].slot[kDevice]);
-      }
-      sequences.charge(sequence, group, holding.count);
+  const PageId* next = fresh.data();
+  for (int group : layout.block_groups) {
+    for (auto [sequence, blocks] : growing) {
+      Holding& holding = sequence->holdings[group];
+      const size_t before = holding.pages.size();
+      if (before + blocks > holding.pages.capacity()) holding.make_room(before + blocks);
+      holding.pages.insert(holding.pages.end(), next, next + blocks);
+      holding.slots.resize(before + blocks);
+      for (Slot& slot : std::span(holding.slots).last(blocks)) slot = pages[*next++].slot;
+      sequences.charge(*sequence, group, holding.count += blocks);
     }
   }
+  for (auto [sequence, blocks] : growing) sequence->blocks += blocks;
   if (!fresh.empty()) allocator.work_ahead();
   return Outcome::kDone;
 }
 
-void Steps::check_commit(Rows rows, std::span<const int> counts, const Tokens* tokens) const {
-  size_t offset = 0;
-  for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
-    const Sequence& sequence = *rows[row];
-    int start = sequence.committed, count = counts[row];
-    if (count > sequence.reserved - start) {
-      refuse(rows, row,
-             "cannot commit " + to_string(count) + " tokens with " +
-                 to_string(sequence.reserved - start) + " reserved; reserve them first");
-    }
-    if (count > sequence.max_committed - start) {
-      refuse(rows, row,
-             "cannot commit past the " + to_string(sequence.max_committed) +
-                 " tokens of the prompt and max_new_tokens; ask for more when acquiring");
-    }
-    if (!tokens || !count || sequence.dummy) continue;
-    if (start > sequence.known())
-      refuse(rows, row, "an earlier step still lacks its token ids; supply those first");
-    __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
-    int overlap = std::min(count, sequence.known() - start);
-    if (!overlap) continue;
-    Tokens given = tokens->subspan(offset, overlap),
-           prompt = Tokens(sequence.tokens).subspan(start, overlap);
-    if (std::ranges::equal(given, prompt)) continue;
-    for (int i = 0; i < overlap; ++i) {
-      if (given[i] == pages.tree.marks.original(prompt[i])) continue;
-      refuse(rows, row,
-             "the token for position " + to_string(start + i) +
-                 " is not the prompt's; commit the prompt in order, from reused_tokens on");
-    }
+void Steps::check_commit(Rows rows, size_t row, int count, const Token* tokens) const {
+  const Sequence& sequence = *rows[row];
+  const int start = sequence.committed;
+  if (count > sequence.reserved - start) {
+    refuse(rows, row,
+           "cannot commit " + to_string(count) + " tokens with " +
+               to_string(sequence.reserved - start) + " reserved; reserve them first");
+  }
+  if (count > sequence.max_committed - start) {
+    refuse(rows, row,
+           "cannot commit past the " + to_string(sequence.max_committed) +
+               " tokens of the prompt and max_new_tokens; ask for more when acquiring");
+  }
+  if (!tokens || !count || sequence.dummy) return;
+  if (start > sequence.known())
+    refuse(rows, row, "an earlier step still lacks its token ids; supply those first");
+  const size_t overlap = std::min(count, sequence.known() - start);
+  const Tokens given(tokens, overlap), prompt = Tokens(sequence.tokens).subspan(start, overlap);
+  if (!overlap || same_tokens(given, prompt)) return;
+  for (size_t i = 0; i < overlap; ++i) {
+    if (given[i] == pages.tree.marks.original(prompt[i])) continue;
+    refuse(rows, row,
+           "the token for position " + to_string(start + i) +
+               " is not the prompt's; commit the prompt in order, from reused_tokens on");
   }
 }
 
-std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Tokens* tokens,
+// Returns whether this completes its prompt.
+bool Steps::commit_row(Sequence& sequence, int count, const Token* tokens) {
+  const int start = sequence.committed, end = start + count;
+  if (tokens && end > sequence.known() && !sequence.dummy)
+    sequence.tokens.insert(sequence.tokens.end(), tokens + (sequence.known() - start),
+                           tokens + count);
+  sequence.state_exact = end == sequence.reserved && (count || sequence.state_exact);
+  if (layout.has_drafts && count && end >= sequence.prompt_length)
+    drop_drafts(sequence, start + sequence.step - end);
+  const bool first_pass = count && (!start || !sequence.filled);
+  sequence.committed = end;
+  // What was reserved past the prompt and not committed was a rejected draft.
+  sequence.reserved = std::max(end, std::min(sequence.reserved, sequence.prompt_length));
+  sequence.step = sequence.reserved - end;
+  sequence.filled |= count > 0;
+  if (first_pass) publisher.publish_encoder(sequence);
+  if (end >= (sequence.published + 1) * layout.block_tokens) publisher.publish_blocks(sequence);
+  if (layout.goes_stale || has_surplus(sequence)) drop_unneeded(sequence);
+  if (start >= sequence.prompt_length || !count) return false;
+  if (layout.has_state()) publisher.take_snapshot(sequence);
+  return end >= sequence.prompt_length;
+}
+
+std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Token* tokens,
                                Ticket fence, bool publish) {
-  check_commit(rows, counts, tokens);
-  std::vector<int> prompts_done;
-  size_t offset = 0;
-  for (size_t row = 0; row < rows.size(); offset += counts[row++]) {
-    Sequence& sequence = *rows[row];
-    int start = sequence.committed, end = start + counts[row];
-    if (tokens && end > sequence.known() && !sequence.dummy) {
-      Tokens added = tokens->subspan(offset, counts[row]).last(end - sequence.known());
-      if (added.size() == 1)
-        sequence.tokens.push_back(added[0]);
-      else
-        sequence.tokens.insert(sequence.tokens.end(), added.begin(), added.end());
+  auto for_rows = [&](auto&& visit) {
+    const Token* next = tokens;
+    for (size_t row = 0; row < rows.size(); ++row) {
+      visit(row, *rows[row], counts[row], next);
+      if (next) next += counts[row];
     }
-    sequence.state_exact = end == sequence.reserved && (end > start || sequence.state_exact);
-    if (layout.has_drafts && start < end && end >= sequence.prompt_length)
-      drop_drafts(sequence, start + sequence.step - end);
-    const bool first_pass = start < end && (!start || !sequence.filled);
-    sequence.committed = end;
-    // What was reserved past the prompt and not committed was a rejected draft.
-    sequence.reserved = std::max(end, std::min(sequence.reserved, sequence.prompt_length));
-    sequence.step = sequence.reserved - end;
+  };
+  const bool decoding = tokens && !layout.has_drafts;
+  for_rows([&](size_t row, const Sequence& sequence, int count, const Token* own) {
+    __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
+    if (!decodes_one(sequence, count)) check_commit(rows, row, count, own);
+  });
+  std::vector<int> prompts_done;
+  const int block_tokens = layout.block_tokens;
+  for_rows([&](size_t row, Sequence& sequence, int count, const Token* own) {
     if (fence != kNoTicket) sequence.fence = fence;
-    sequence.filled |= end > start;
     sequence.publishing &= publish;
-    if (first_pass) publisher.publish_encoder(sequence);
-    if (end >= (sequence.published + 1) * layout.block_tokens) publisher.publish_blocks(sequence);
-    bool surplus =
-        sequence.reserved + layout.extra_tokens <= (sequence.blocks - 1) * layout.block_tokens;
-    if (surplus || layout.goes_stale) drop_unneeded(sequence);
-    if (start >= sequence.prompt_length || start == end) continue;
-    if (end >= sequence.prompt_length) prompts_done.push_back(row);
-    if (layout.has_state()) publisher.take_snapshot(sequence);
-  }
+    if (decoding && decodes_one(sequence, count) && !has_surplus(sequence)) {
+      // What `commit_row` comes to for most rows of most steps.
+      sequence.tokens.push_back(*own);
+      sequence.state_exact = true, sequence.step = 0;
+      if (++sequence.committed >= (sequence.published + 1) * block_tokens)
+        publisher.publish_blocks(sequence);
+      if (layout.goes_stale) drop_unneeded(sequence);
+    } else if (commit_row(sequence, count, own)) {
+      prompts_done.push_back(row);
+    }
+  });
   return prompts_done;
 }
 
@@ -183,15 +217,15 @@ void Steps::drop_drafts(Sequence& sequence, int rejected) {
 }
 
 void Steps::drop_unneeded(Sequence& sequence) {
-  sequence.blocks =
-      std::min(sequence.blocks, layout.blocks_for(sequence.reserved + layout.extra_tokens));
+  if (has_surplus(sequence))
+    sequence.blocks = layout.blocks_for(sequence.reserved + layout.extra_tokens);
   const size_t blocks = sequence.blocks;
   for (int group : layout.block_groups) {
     Holding& holding = sequence.holdings[group];
     int before = holding.count;
     if (holding.pages.size() > blocks) holding.note_change(blocks, holding.pages.size());
     for (; holding.pages.size() > blocks; --holding.count) {
-      sequences.unpin(sequence, holding.pages.back());
+      sequences.unpin(sequence, {&holding.pages.back(), 1});
       holding.pages.pop_back();
       holding.slots.pop_back();
     }
@@ -199,10 +233,11 @@ void Steps::drop_unneeded(Sequence& sequence) {
     stale.begin = std::max(stale.begin, holding.stale_end);
     if (stale.begin < stale.end) {
       pages.policy->went_stale(sequence, group, stale);
-      for (int block = stale.begin; block < stale.end; ++block, --holding.count) {
-        sequences.unpin(sequence, std::exchange(holding.pages[block], kNoPage));
-        holding.slots[block] = 0;
-      }
+      const auto passed = std::span(holding.pages).subspan(stale.begin, stale.end - stale.begin);
+      sequences.unpin(sequence, passed);
+      std::ranges::fill(passed, kNoPage);
+      std::fill_n(&holding.slots[stale.begin], passed.size(), 0);
+      holding.count -= passed.size();
       holding.stale_end = stale.end;
       holding.note_change(stale.begin, stale.end);
     }

@@ -9,8 +9,8 @@ struct Steps {
   Outcome reserve(Rows rows, std::span<const int> counts);
   // Returns the rows whose prompt this completed. Without `tokens`, positions advance and the ids
   // follow in `supply`.
-  std::vector<int> commit(Rows rows, std::span<const int> counts, const Tokens* tokens,
-                          Ticket fence, bool publish);
+  std::vector<int> commit(Rows rows, std::span<const int> counts, const Token* tokens, Ticket fence,
+                          bool publish);
   void supply(Rows rows, std::span<const int> starts, std::span<const int> counts, Tokens tokens);
 
   const Layout& layout;
@@ -18,9 +18,20 @@ struct Steps {
   Allocator& allocator;
   Sequences& sequences;
   Publisher& publisher;
+  // Scratch.
+  std::vector<std::pair<Sequence*, int>> growing{};  // Each with the blocks that it lacks.
+  std::vector<Wanted> wanted{};
+  std::vector<PageId> fresh{};
+  Promise more{};
 
  private:
-  void check_commit(Rows rows, std::span<const int> counts, const Tokens* tokens) const;
+  Outcome grow(bool busy);
+  void check_commit(Rows rows, size_t row, int count, const Token* tokens) const;
+  bool commit_row(Sequence& sequence, int count, const Token* tokens);
+  // Whether it has a block past all that is reserved.
+  bool has_surplus(const Sequence& sequence) const {
+    return sequence.reserved + layout.extra_tokens <= (sequence.blocks - 1) * layout.block_tokens;
+  }
   void drop_drafts(Sequence& sequence, int rejected);
   void drop_unneeded(Sequence& sequence);
 };

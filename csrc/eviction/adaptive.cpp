@@ -55,20 +55,29 @@ void Adaptive::regrade(RunId run) {
   }
 }
 
-void Adaptive::file(PageId id, Tier tier, ShelfId shelf) {
+void Adaptive::file(std::span<const PageId> ids, Tier tier, ShelfId shelf) {
   Queue<PageId>& pages = shelves_[shelf].pages[tier];
   if (pages.empty() && shelf != kRunning) queue(shelf, tier);
-  pages.push(id, pages_.links(tier));
-  orders_[tier].filed[id] = shelf;
+  pages.push(ids, pages_.links(tier));
+  for (PageId id : ids) orders_[tier].filed[id] = shelf;
 }
 
-void Adaptive::erase(PageId id, Tier tier) {
-  auto [previous, next] = pages_[id].links[tier];
+void Adaptive::insert(std::span<const PageId> ids, Tier tier) {
+  for (auto begin = ids.begin(), end = begin; begin != ids.end(); begin = end) {
+    const ShelfId shelf = homes_.get(*begin);
+    while (++end != ids.end() && homes_.get(*end) == shelf) continue;
+    file({begin, end}, tier, shelf);
+  }
+}
+
+void Adaptive::erase(PageId first, PageId last, Tier tier) {
+  const TierLinks links = pages_.links(tier);
   // The middle of a run needs no shelf.
-  if (previous != kNoPage && next != kNoPage) return Queue<PageId>().erase(id, pages_.links(tier));
-  const ShelfId shelf = orders_[tier].filed[id];
+  if (links(first).previous != kNoPage && links(last).next != kNoPage)
+    return Queue<PageId>().erase(first, last, links);
+  const ShelfId shelf = orders_[tier].filed[first];
   Queue<PageId>& pages = shelves_[shelf].pages[tier];
-  pages.erase(id, pages_.links(tier));
+  pages.erase(first, last, links);
   if (pages.empty() && shelf != kRunning) unqueue(shelf, tier);
 }
 
@@ -80,8 +89,8 @@ PageId Adaptive::victim(Tier tier) {
 }
 
 void Adaptive::move_behind(PageId id, PageId other, Tier tier) {
-  erase(id, tier);
-  file(id, tier, homes_[id] = orders_[tier].filed[other]);
+  erase(id, id, tier);
+  file({&id, 1}, tier, homes_[id] = orders_[tier].filed[other]);
 }
 
 void Adaptive::allocated(std::span<const PageId> ids) {
@@ -111,8 +120,8 @@ Adaptive::ShelfId Adaptive::spare_shelf() {
   history_.forget_oldest();
   for (Tier tier : {kDevice, kHost}) {
     for (PageId id; (id = shelves_[shelf].pages[tier].front) != kNoPage;) {
-      erase(id, tier);
-      file(id, tier, homes_[id] = kForgotten);
+      erase(id, id, tier);
+      file({&id, 1}, tier, homes_[id] = kForgotten);
     }
   }
   return shelf;

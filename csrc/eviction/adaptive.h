@@ -10,8 +10,9 @@ class Adaptive {
  public:
   explicit Adaptive(PageDirectory& pages);
 
-  void insert(PageId id, Tier tier) { file(id, tier, homes_[id]); }
-  void erase(PageId id, Tier tier);
+  void insert(std::span<const PageId> ids, Tier tier);
+  // And the pages linked between them.
+  void erase(PageId first, PageId last, Tier tier);
   PageId victim(Tier tier);
   // Puts `id` at the back of `other`'s run.
   void move_behind(PageId id, PageId other, Tier tier);
@@ -48,7 +49,7 @@ class Adaptive {
   void queue(ShelfId id, Tier tier);
   void unqueue(ShelfId id, Tier tier);
   void regrade(RunId run);
-  void file(PageId id, Tier tier, ShelfId shelf);
+  void file(std::span<const PageId> ids, Tier tier, ShelfId shelf);
 
   PageDirectory& pages_;
   History history_;

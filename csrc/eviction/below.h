@@ -8,7 +8,7 @@ namespace kvflow {
 // The same group's page in the first or the last child of `id`'s node, if it is ranked in `tier`.
 inline PageId ranked_below(const PageDirectory& pages, PageId id, Tier tier) {
   const Page& page = pages[id];
-  if (page.node == kNoNode || !pages.tree[page.node].children ||
+  if (page.node == kNoNode || !pages.tree[page.node].children() ||
       !pages.layout.groups[page.group].charged_once())
     return kNoPage;
   static constexpr Token kLast[] = {INT32_MAX};

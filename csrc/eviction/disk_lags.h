@@ -2,8 +2,8 @@
 // worth keeping for less long is set back by a lag, in seconds.
 #pragma once
 
-#include "eviction/lazy_table.h"
 #include "eviction/notes.h"
+#include "index/lazy_table.h"
 #include "pages/directory.h"
 
 namespace kvflow {

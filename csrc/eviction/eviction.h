@@ -13,6 +13,9 @@ class Eviction final : public EvictionPolicy {
 
   void insert(PageId id, Tier tier) override { ranking.insert(id, tier); }
   void erase(PageId id, Tier tier) override { ranking.erase(id, tier); }
+  void insert(std::span<const PageId> ids, Tier tier) override { ranking.insert(ids, tier); }
+  void erase(std::span<const PageId> ids, Tier tier) override { ranking.erase(ids, tier); }
+  bool follows_links(Tier tier) const override { return !ranking.quotas.exceeded(tier); }
   PageId victim(Tier tier) override {
     expectations_.before_eviction();
     return ranking.victim(tier);

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "eviction/lazy_table.h"
 #include "eviction/notes.h"
+#include "index/lazy_table.h"
 #include "pages/directory.h"
 
 namespace kvflow {
@@ -15,6 +15,7 @@ class Quotas {
 
   // Until a tenant is named, nothing else need be called.
   bool active() const { return !tenants_.empty(); }
+  bool exceeded(Tier tier) const { return !over_[tier].empty(); }
   void name(TenantId tenant) { tenants_.resize(std::max<size_t>(tenants_.size(), tenant + 1)); }
   void set(TenantId tenant, Tier tier, int64_t bytes);
   int64_t cached(TenantId tenant, Tier tier) const {

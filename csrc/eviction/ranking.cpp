@@ -24,6 +24,30 @@ void Ranking::take_back(PageId id, Tier tier) {
   if (queue->second.empty()) apart_[tier].erase(queue);
 }
 
+void Ranking::insert(std::span<const PageId> ids, Tier tier) {
+  size_t begin = 0;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    if (!insert_special(ids[at], tier)) continue;
+    if (begin < at) insert_ordinary(ids.subspan(begin, at - begin), tier);
+    begin = at + 1;
+  }
+  insert_ordinary(ids.subspan(begin), tier);
+}
+
+// Pages that were ranked together are linked together, and leave in one cut.
+void Ranking::erase(std::span<const PageId> ids, Tier tier) {
+  const TierLinks links = pages_.links(tier);
+  for (auto next = ids.begin(); next != ids.end();) {
+    const PageId first = *next++;
+    if (quotas.active() || is_apart(first, tier)) {
+      erase(first, tier);
+      continue;
+    }
+    while (next != ids.end() && links(next[-1]).next == *next) ++next;
+    erase_ordinary(first, next[-1], tier);
+  }
+}
+
 PageId Ranking::victim(Tier tier) {
   if (PageId id = quotas.active() ? quotas.surplus(tier) : kNoPage; id != kNoPage) return id;
   const Queues& apart = apart_[tier];
@@ -39,7 +63,7 @@ PageId Ranking::victim(Tier tier) {
 }
 
 void Ranking::allocated(std::span<const PageId> ids) {
-  for (PageId id : ids) marks[id] = {};
+  for (PageId id : ids) marks.reset(id);
   if (adaptive) adaptive->allocated(ids);
   if (quotas.active()) quotas.allocated(ids);
   if (!claimed_) return;

@@ -26,16 +26,14 @@ class Ranking {
   }
 
   void insert(PageId id, Tier tier) {
-    const bool spare = marks[id].spare;
-    if (quotas.active()) quotas.insert(id, tier, spare);
-    if ((spare || claimed_ || pages_[id].priority) && set_apart(id, tier)) return;
-    adaptive ? adaptive->insert(id, tier) : lru_[tier].push(id, pages_.links(tier));
+    if (!insert_special(id, tier)) insert_ordinary({&id, 1}, tier);
   }
   void erase(PageId id, Tier tier) {
     if (quotas.active()) quotas.erase(id, tier);
-    if (!apart_[tier].empty() && is_apart(id, tier)) return take_back(id, tier);
-    adaptive ? adaptive->erase(id, tier) : lru_[tier].erase(id, pages_.links(tier));
+    is_apart(id, tier) ? take_back(id, tier) : erase_ordinary(id, id, tier);
   }
+  void insert(std::span<const PageId> ids, Tier tier);
+  void erase(std::span<const PageId> ids, Tier tier);
   PageId victim(Tier tier);
   void allocated(std::span<const PageId> ids);
   void set_spare(PageId id, bool spare);
@@ -60,6 +58,19 @@ class Ranking {
   static constexpr uint64_t kSpare = 0;
 
   bool is_apart(PageId id, Tier tier) const { return marks.get(id).apart >> tier & 1; }
+  // Returns whether the page needs no place among the ordinary ones.
+  bool insert_special(PageId id, Tier tier) {
+    const bool spare = marks.get(id).spare;
+    if (quotas.active()) quotas.insert(id, tier, spare);
+    return (spare || claimed_ || pages_[id].priority) && set_apart(id, tier);
+  }
+  void insert_ordinary(std::span<const PageId> ids, Tier tier) {
+    adaptive ? adaptive->insert(ids, tier) : lru_[tier].push(ids, pages_.links(tier));
+  }
+  void erase_ordinary(PageId first, PageId last, Tier tier) {
+    adaptive ? adaptive->erase(first, last, tier)
+             : lru_[tier].erase(first, last, pages_.links(tier));
+  }
   bool set_apart(PageId id, Tier tier);
   void take_back(PageId id, Tier tier);
   void rank_anew(PageId id);

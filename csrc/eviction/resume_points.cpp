@@ -18,11 +18,11 @@ void ResumePoints::give_up(PageId id) {
 // `end` is the last whole block that the prompt matches. Gives up the ending that it replaces.
 Descent ResumePoints::descent(const Sequence& sequence, NodeId end) {
   const PrefixTree& tree = pages.tree;
-  if (!tree[end].children) return Descent::kExtends;
+  if (!tree[end].children()) return Descent::kExtends;
   NodeId last = end;
-  for (int left = margin(sequence.shared); tree[last].children; --left) {
-    if (tree[last].children > 1 || !left) return Descent::kForks;
-    last = tree[last].only_child;
+  for (int left = margin(sequence.shared); tree[last].children(); --left) {
+    if (tree[last].children() > 1 || !left) return Descent::kForks;
+    last = tree[last].child;
     if (tree[last].sequences) return Descent::kForks;
   }
   Tokens rest = Tokens(sequence.tokens).subspan(tree[end].depth * layout.block_tokens);
@@ -129,7 +129,7 @@ void ResumePoints::ended(const Sequence& sequence) {
   const PrefixTree& tree = pages.tree;
   // Only its own tip, or the node that leads to it, may hold on to each.
   for (NodeId node = sequence.tip; node != kNoNode; node = tree[node].parent) {
-    if (tree[node].children + tree[node].sequences > 1) return;
+    if (tree[node].children() + tree[node].sequences > 1) return;
     for (PageId id : tree.pages(node)) give_up(id);
   }
 }

@@ -42,6 +42,11 @@ class MediaMarks {
 
   Token original(Token token) const { return token < 0 ? marks_[-token].original : token; }
 
+  void restore(std::span<Token> tokens) const {
+    if (ids_.empty()) return;
+    for (Token& token : tokens) token = original(token);
+  }
+
   // One link of the key chain. Marks differ between processes, so their digests stand in for them.
   Key extend(const Key& parent, Tokens tokens) const {
     if (ids_.empty() || std::ranges::none_of(tokens, [](Token token) { return token < 0; })) {

@@ -3,11 +3,14 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <span>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace kvflow {
@@ -69,7 +72,15 @@ class IdSource {
     free_.pop_back();
     return id;
   }
+  // The same, for each of `ids`.
+  void take(std::span<Id> ids) {
+    const size_t reused = std::min(ids.size(), free_.size());
+    std::copy_n(free_.rbegin(), reused, ids.begin());
+    free_.resize(free_.size() - reused);
+    for (Id& id : ids.subspan(reused)) id = Id{end_++};
+  }
   void give_back(Id id) { free_.push_back(id); }
+  void give_back(std::span<const Id> ids) { free_.insert(free_.end(), ids.begin(), ids.end()); }
   uint32_t end() const { return end_; }
   size_t live() const { return end_ - 1 - free_.size(); }
 
@@ -96,8 +107,20 @@ struct Queue {
     back = id;
   }
 
-  void erase(Id id, auto&& links) {
-    auto [previous, next] = links(id);
+  void push(std::span<const Id> ids, auto&& links) {
+    if (ids.empty()) return;
+    (back == Id{} ? front : links(back).next) = ids.front();
+    Id previous = std::exchange(back, ids.back());
+    for (size_t at = 1; at < ids.size(); ++at)
+      links(ids[at - 1]) = {std::exchange(previous, ids[at - 1]), ids[at]};
+    links(ids.back()) = {previous, Id{}};
+  }
+
+  void erase(Id id, auto&& links) { erase(id, id, links); }
+
+  // And all between them.
+  void erase(Id first, Id last, auto&& links) {
+    const Id previous = links(first).previous, next = links(last).next;
     (previous == Id{} ? front : links(previous).next) = next;
     (next == Id{} ? back : links(next).previous) = previous;
   }

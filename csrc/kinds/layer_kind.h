@@ -25,13 +25,21 @@ struct Position {
 // Which whole blocks of a prompt one group has a page for, in memory or in a store.
 class CachedBlocks {
  public:
-  explicit CachedBlocks(int blocks) : runs_(blocks + 1) {}
-  // In rising order.
-  void add(int block) { runs_[block + 1] = runs_[block] + 1; }
-  bool has(int begin, int end) const { return runs_[end] >= end - begin; }
+  explicit CachedBlocks(int blocks) : blocks_(blocks) {}
+  void add_first(int blocks) { first_ = blocks; }
+  // In rising order, after those.
+  void add(int block) {
+    if (runs_.empty()) runs_.resize(blocks_ + 1);
+    runs_[block + 1] = run_to(block) + 1;
+  }
+  bool has(int begin, int end) const { return run_to(end) >= end - begin; }
 
  private:
-  std::vector<int> runs_;  // How many blocks in a row end at each boundary.
+  // How many blocks in a row end at this boundary.
+  int run_to(int end) const { return end <= first_ ? end : runs_.empty() ? 0 : runs_[end]; }
+
+  int blocks_, first_ = 0;
+  std::vector<int> runs_;
 };
 
 // The defaults are those of attention: a table with a page for each block. No call is per page.

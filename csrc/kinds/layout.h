@@ -15,6 +15,7 @@ struct Group {
   bool full() const { return kind->keeps == LayerKind::Keeps::kEveryBlock; }
   bool state() const { return kind->keeps == LayerKind::Keeps::kState; }
   bool encoded() const { return kind->keeps == LayerKind::Keeps::kEncoded; }
+  bool paged() const { return !state() && !encoded(); }  // It has a page for each block.
   // Its pages stay until their requests end, so one that is shared is promised to all of them.
   bool charged_once() const { return full() || encoded(); }
 };
@@ -24,6 +25,16 @@ struct Entry {
   int group, index;
   int block;     // What its page is cached under.
   bool written;  // By tokens still to come.
+};
+
+// Consecutive places in one table.
+struct EntryRange {
+  int group, begin, end;
+  int first_block, first_written;  // Of the whole table.
+
+  Entry operator[](int index) const {
+    return {group, index, first_block + index, index >= first_written};
+  }
 };
 
 struct Layout {
@@ -48,8 +59,8 @@ struct Layout {
   bool draft_state(const Entry& entry) const { return entry.index && groups[entry.group].state(); }
   int blocks_for(int tokens) const { return static_cast<int>(ceil_div(tokens, block_tokens)); }
 
-  // Visits each entry that has a page, in a request at `committed` with room for `capacity`.
-  void for_live_entries(Position committed, int capacity, auto&& visit) const {
+  // Visits the entries that have a page, in a request at `committed` with room for `capacity`.
+  void for_live_ranges(Position committed, int capacity, auto&& visit) const {
     for (int group = 0; group < size(); ++group) {
       const BlockRange stale = kind(group).stale(committed);
       const int length = kind(group).table_length(at(capacity, committed.encoder));
@@ -57,10 +68,14 @@ struct Layout {
       const int written = kind(group).first_written(committed);
       for (auto [begin, end] :
            {BlockRange{0, std::min(stale.begin, length)}, {stale.end, length}}) {
-        for (int index = begin; index < end; ++index)
-          visit(Entry{group, index, first + index, index >= written});
+        if (begin < end) visit(EntryRange{group, begin, end, first, written});
       }
     }
+  }
+  void for_live_entries(Position committed, int capacity, auto&& visit) const {
+    for_live_ranges(committed, capacity, [&](EntryRange range) {
+      for (int index = range.begin; index < range.end; ++index) visit(range[index]);
+    });
   }
 
   const int block_tokens, extra_tokens;

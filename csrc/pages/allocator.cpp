@@ -37,13 +37,10 @@ bool Allocator::make_room(int group, int64_t wanted_bytes, int64_t& foreign_byte
   while (leaving.clean.empty()) {
     PageId next = leaving.unready_bytes < awaited ? pages_.policy->victim(kDevice) : kNoPage;
     if (next != kNoPage) {
-      // A run's pages lie all over the books by the time that it is evicted.
-      const Page& after = pages_[pages_[next].links[kDevice].next];
-      __builtin_prefetch(&pages_[after.links[kDevice].next]);
-      pages_.tree.prefetch(after.node);
       if (pool.uniform() && !pages_.has_host() && !pages_.write_queue.enabled &&
-          !pages_[next].busy[kDevice] && pool.partition_of(pages_[next].group) == partition) {
-        pages_.evict(next, kDevice);  // There is nothing to wait for.
+          !pages_[next].busy && pool.partition_of(pages_[next].group) == partition) {
+        // There is nothing to wait for.
+        pages_.evict_run(next, ceil_div(wanted_bytes, pages_.bytes(next)));
         return true;
       }
       pages_.demote(next);
@@ -56,7 +53,7 @@ bool Allocator::make_room(int group, int64_t wanted_bytes, int64_t& foreign_byte
   const Page& page = pages_[id];
   if (!pool.uniform() && page.group != group && !pages_.policy->is_spare(id)) {
     foreign_bytes += pages_.bytes(id);
-    int slab = pool.slab_of(page.group, page.slot[kDevice]);
+    int slab = pool.slab_of(page.group, page.slot);
     if (foreign_bytes > kPatientSlabs * pool.slab_bytes() && !pool.pinned_in(slab))
       return empty_slab(slab);
   }
@@ -79,8 +76,7 @@ bool Allocator::make_room_in_claimed(int group, int64_t wanted_bytes) {
     // Later slots break ties, since they hold a request's later blocks.
     std::ranges::sort(unused, {}, [&](PageId id) {
       const Page& page = pages_[id];
-      return std::tuple(!page.leaving, page.priority, page.tick - pages_.tick - 1,
-                        -page.slot[kDevice]);
+      return std::tuple(!page.leaving, page.priority, page.used_at, -page.slot);
     });
     for (PageId id : unused) {
       pages_.demote(id);
@@ -110,33 +106,43 @@ Taken Allocator::find_slot(int group, int64_t wanted_bytes, bool promised) {
   }
 }
 
-bool Allocator::allocate(std::span<const int> groups, std::vector<PageId>& fresh, bool promised) {
+bool Allocator::allocate(std::span<const Wanted> wanted, std::vector<PageId>& fresh,
+                         bool promised) {
   int64_t wanted_bytes = 0;
-  for (int group : groups) wanted_bytes += pages_.layout.groups[group].page_bytes;
-  fresh.reserve(groups.size());
-  bool any_foreign = false;
-  for (int group : groups) {
-    Taken taken = find_slot(group, wanted_bytes, promised);
-    if (taken.slot == kNoSlot) {
-      for (PageId id : fresh | std::views::reverse) give_back_unused(id);
-      return false;
+  size_t total = 0;
+  for (auto [group, pages] : wanted)
+    total += pages, wanted_bytes += pages * pages_.layout.groups[group].page_bytes;
+  fresh.resize(total);
+  any_foreign_ = false;
+  auto next = fresh.begin();
+  for (auto [group, pages] : wanted) {
+    for (const auto end = next + pages; next != end;) {
+      size_t made = pages_.create_in_free_slots(group, {next, end});
+      if (!made) {
+        const Taken taken = find_slot(group, wanted_bytes, promised);
+        if (taken.slot == kNoSlot) {
+          while (next != fresh.begin()) give_back_unused(*--next);
+          return false;
+        }
+        *next = pages_.create(group, taken), made = 1;
+        any_foreign_ |= taken.contents == Contents::kForeign;
+      }
+      next += made;
+      wanted_bytes -= made * pages_.layout.groups[group].page_bytes;
     }
-    fresh.push_back(pages_.create(group, taken));
-    any_foreign |= taken.contents == Contents::kForeign;
-    wanted_bytes -= pages_.layout.groups[group].page_bytes;
   }
   pages_.policy->allocated(fresh);
-  if (!any_foreign) return true;
+  if (!any_foreign_) return true;
   // The rest of a slab that has changed group will be wanted next.
   for (PageId id : fresh) {
-    if (pages_[id].foreign) zero_spares_after(pages_[id].group, pages_[id].slot[kDevice]);
+    if (pages_[id].foreign) zero_spares_after(pages_[id].group, pages_[id].slot);
   }
   return true;
 }
 
-bool Allocator::allocate_readable(std::span<const int> groups, std::vector<PageId>& fresh) {
-  if (!allocate(groups, fresh)) return false;
-  if (std::ranges::none_of(fresh, [&](PageId id) { return pages_[id].foreign; })) return true;
+bool Allocator::allocate_readable(std::span<const Wanted> wanted, std::vector<PageId>& fresh) {
+  if (!allocate(wanted, fresh)) return false;
+  if (!any_foreign_) return true;
   for (PageId id : fresh | std::views::reverse) {
     if (pages_[id].foreign)
       transfers_.zero(id, true);
@@ -250,7 +256,7 @@ void Allocator::demote_all() {
     pages_.demote(next);
   std::vector<int64_t> kept(pages_.layout.size());
   for (PageId id : order | std::views::reverse) {
-    kept[pages_[id].group] += !pages_[id].host_users;
+    kept[pages_[id].group] += !pages_[id].held_on_host;
     if (!host_could_hold(kept)) pages_.set_written(id, true);
   }
 }

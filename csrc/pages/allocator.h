@@ -5,6 +5,11 @@
 
 namespace kvflow {
 
+// So many pages of one group.
+struct Wanted {
+  int group, pages;
+};
+
 class Allocator {
  public:
   Allocator(PageDirectory& pages, Transfers& transfers, int64_t write_ahead_bytes)
@@ -13,11 +18,11 @@ class Allocator {
         write_ahead_bytes_(write_ahead_bytes),
         claimed_cursor_(pages.layout.size()) {}
 
-  // A pinned private page for each of `groups`; or false, and none, until transfers end. The caller
-  // overwrites or zeroes those that are foreign.
-  bool allocate(std::span<const int> groups, std::vector<PageId>& fresh, bool promised = true);
+  // Pinned private pages, in the order of `wanted`; or false, and none, until transfers end. The
+  // caller overwrites or zeroes those that are foreign.
+  bool allocate(std::span<const Wanted> wanted, std::vector<PageId>& fresh, bool promised = true);
   // The same, for kernels to use at once: foreign slots are zeroed first, for the next attempt.
-  bool allocate_readable(std::span<const int> groups, std::vector<PageId>& fresh);
+  bool allocate_readable(std::span<const Wanted> wanted, std::vector<PageId>& fresh);
   bool write_to_host(PageId id);
   bool host_could_hold(std::span<const int64_t> pages) const;
   // Pages that find no host slot go unwritten; if `patient`, only once no host copy is running.
@@ -44,6 +49,7 @@ class Allocator {
   Transfers& transfers_;
   const int64_t write_ahead_bytes_;
   std::vector<int> claimed_cursor_;
+  bool any_foreign_ = false;  // In the latest allocation.
 };
 
 }  // namespace kvflow

@@ -4,6 +4,16 @@
 #include <utility>
 
 namespace kvflow {
+namespace {
+
+constexpr Page kNewPage = [] {
+  Page page;
+  page.users = 1, page.live = true;
+  return page;
+}();
+constexpr int kLooksPerRemoval = 16;
+
+}  // namespace
 
 PageDirectory::PageDirectory(const Layout& layout, const Geometry& device, const Geometry& host,
                              bool stores, bool zeroing)
@@ -21,15 +31,13 @@ PageDirectory::PageDirectory(const Layout& layout, const Geometry& device, const
   records_.prepare(expected);
   tree.prepare(expected / layout.size());
   records_[kNoPage] = Page{};
-  records_[kNoPage].slot[kDevice] = 0;
+  records_[kNoPage].slot = 0;
   for (auto& tier : counters) tier.resize(layout.size());
-  if (stores) tree.start_keys();
 }
 
 // Called with -1 before a change to a page's references or slots, and with 1 after it.
-void PageDirectory::count_use(const Page& page, int change) {
-  for (Tier tier : {kDevice, kHost})
-    counters[tier][page.group].in_use += page.in_use(tier) * change;
+void PageDirectory::count_use(PageId id, Tier tier, int change) {
+  counters[tier][records_[id].group].in_use += in(id, tier).in_use() * change;
 }
 
 void PageDirectory::pin(PageId id) {
@@ -39,8 +47,8 @@ void PageDirectory::pin(PageId id) {
     return;
   }
   if (page.on_device()) {
-    pools[kDevice].pin(page.group, page.slot[kDevice]);
-    counters[kDevice][page.group].in_use += !page.busy[kDevice];
+    pools[kDevice].pin(page.group, page.slot);
+    counters[kDevice][page.group].in_use += !page.busy;
   }
   page.leaving = page.written = false;
   if (only_cached_on_device(page))
@@ -56,26 +64,72 @@ void PageDirectory::unpin(PageId id) {
     return;
   }
   if (page.on_device()) {
-    pools[kDevice].unpin(page.group, page.slot[kDevice]);
-    counters[kDevice][page.group].in_use -= !page.busy[kDevice];
+    pools[kDevice].unpin(page.group, page.slot);
+    counters[kDevice][page.group].in_use -= !page.busy;
   }
   touch(id);
 }
 
+int PageDirectory::pin(std::span<const PageId> table) {
+  run_.resize(table.size());
+  PageId* ranked = run_.data();
+  int64_t shared = 0, busy = 0;
+  int group = 0, others = 0;
+  for (PageId id : table | std::views::reverse) {
+    if (id == kNoPage) continue;
+    Page& page = records_[id];
+    group = page.group;
+    if (page.users) {
+      ++page.users, ++shared;
+    } else if (page.stage[kDevice] == Stage::kRanked && only_cached_on_device(page)) {
+      page.users = 1, page.stage[kDevice] = Stage::kNone, page.written = false;
+      pools[kDevice].pin(group, page.slot);
+      busy += page.busy > 0;
+      *ranked++ = id;
+    } else {
+      pin(id), ++others;
+    }
+  }
+  ledger.demand[group] -= shared * layout.groups[group].charged_once();
+  counters[kDevice][group].in_use += ranked - run_.data() - busy;
+  policy->erase({run_.data(), ranked}, kDevice);
+  return shared + others + (ranked - run_.data());
+}
+
+void PageDirectory::unpin(std::span<PageId> ids) {
+  PageId* unused = ids.data();  // Those so far that only await their rank.
+  auto rank = [&] { policy->insert({ids.data(), std::exchange(unused, ids.data())}, kDevice); };
+  for (PageId id : ids) {
+    Page& page = records_[id];
+    if (page.users == 1 && only_cached_on_device(page)) {
+      page.users = 0, page.stage[kDevice] = Stage::kRanked, page.used_at = now;
+      page.leaving = page.written = false;
+      if (has_priorities_) page.priority = tree[page.node].priority;
+      pools[kDevice].unpin(page.group, page.slot);
+      counters[kDevice][page.group].in_use -= !page.busy;
+      *unused++ = id;
+      continue;
+    }
+    if (page.users == 1 && unused != ids.data()) rank();
+    unpin(id);
+  }
+  rank();
+}
+
 void PageDirectory::pin_on_host(PageId id, int change) {
   Page& page = records_[id];
-  count_use(page, -1);
-  pinned_on_host_[page.group] -= page.host_users > 0;
-  pinned_on_host_[page.group] += (page.host_users += change) > 0;
-  count_use(page, 1);
+  count_use(id, kHost, -1);
+  pinned_on_host_[page.group] -= page.held_on_host;
+  page.held_on_host = records_.hosts[id].users += change;
+  pinned_on_host_[page.group] += page.held_on_host;
+  count_use(id, kHost, 1);
   refile(id);
 }
 
 void PageDirectory::mark_busy(PageId id, Tier tier, int change) {
-  Page& page = records_[id];
-  count_use(page, -1);
-  page.busy[tier] += change;
-  count_use(page, 1);
+  count_use(id, tier, -1);
+  records_.in(id, tier).busy += change;
+  count_use(id, tier, 1);
   refile(id);
 }
 
@@ -85,7 +139,6 @@ void PageDirectory::touch(PageId id) {
   move(id, kHost, Stage::kNone);
   page.leaving = page.written = false;
   page.used_at = now;
-  page.tick = tick;
   if (page.node != kNoNode) page.priority = tree[page.node].priority;
   if (only_cached_on_device(page))
     move(id, kDevice, page.users ? Stage::kNone : Stage::kRanked);
@@ -101,6 +154,7 @@ void PageDirectory::set_written(PageId id, bool written) {
 
 void PageDirectory::set_priority(NodeId node, uint8_t priority) {
   if (std::exchange(tree[node].priority, priority) == priority) return;
+  has_priorities_ = true;
   for (PageId id : tree.pages(node)) {
     if (id != kNoPage) touch(id);
   }
@@ -110,18 +164,17 @@ bool PageDirectory::may_pin(PageId id) const {
   const Page& page = records_[id];
   const Pool& pool = pools[kDevice];
   if (!usable(id) || !page.readable_on_device()) return false;
-  return pool.per_slab(page.group) == 1 ||
-         pool.pinned_in(pool.slab_of(page.group, page.slot[kDevice])) ||
+  return pool.per_slab(page.group) == 1 || pool.pinned_in(pool.slab_of(page.group, page.slot)) ||
          ledger.may_claim(page.group);
 }
 
 Stage PageDirectory::device_stage(const Page& page) const {
-  if (!page.on_device() || page.users || (page.node == kNoNode && !page.host_users))
+  if (!page.on_device() || page.users || (page.node == kNoNode && !page.held_on_host))
     return Stage::kNone;
   if (!page.leaving) return Stage::kRanked;
   if (page.filling) return Stage::kWaiting;
-  if (has_host() && page.slot[kHost] == kNoSlot && !page.written) return Stage::kDirty;
-  return page.busy[kDevice] || write_queue.holds_back(page) ? Stage::kWaiting : Stage::kClean;
+  if (has_host() && !page.hosted && !page.written) return Stage::kDirty;
+  return page.busy || write_queue.holds_back(page) ? Stage::kWaiting : Stage::kClean;
 }
 
 void PageDirectory::requeue_leaving(PageId id, Stage before, Stage after) {
@@ -145,26 +198,40 @@ void PageDirectory::requeue_leaving(PageId id, Stage before, Stage after) {
 }
 
 PageId PageDirectory::create(int group, Taken taken) {
-  const Slot slot = taken.slot;
-  static constexpr Page kNew{.users = 1, .live = true};
-  PageId id = ids_.take();
+  const PageId id = ids_.take();
   records_.cover(id);
-  Page& page = records_[id] = kNew;
-  page.group = group;
+  Page& page = records_[id] = kNewPage;
+  page.slot = taken.slot, page.group = group;
   page.foreign = taken.contents == Contents::kForeign;
   page.was_zero = taken.contents == Contents::kZero;
-  page.slot[kDevice] = slot;
-  pools[kDevice].set_owner(group, slot, id);
-  pools[kDevice].pin(group, slot);
+  pools[kDevice].set_owner(group, page.slot, id);
+  pools[kDevice].pin(group, page.slot);
   ++counters[kDevice][group].in_use;
   return id;
 }
 
+size_t PageDirectory::create_in_free_slots(int group, std::span<PageId> ids) {
+  Pool& pool = pools[kDevice];
+  ids = ids.first(pool.ready_slots(group, ids.size()));
+  if (ids.empty()) return 0;
+  ids_.take(ids);
+  records_.cover(PageId{ids_.end()});
+  Page own = kNewPage;
+  own.group = group;
+  Page zero = own;
+  zero.was_zero = true;
+  pool.take_ready(group, ids, [&](PageId id, Taken taken) {
+    (records_[id] = taken.contents == Contents::kZero ? zero : own).slot = taken.slot;
+  });
+  counters[kDevice][group].in_use += ids.size();
+  return ids.size();
+}
+
 void PageDirectory::give_host_slot(PageId id, Slot slot) {
-  Page& page = records_[id];
-  page.slot[kHost] = slot;
-  pools[kHost].set_owner(page.group, slot, id);
-  counters[kHost][page.group].in_use += page.in_use(kHost);
+  records_.hosts[id].slot = slot;
+  records_[id].hosted = true;
+  pools[kHost].set_owner(records_[id].group, slot, id);
+  count_use(id, kHost, 1);
 }
 
 void PageDirectory::demote(PageId id) {
@@ -185,16 +252,48 @@ void PageDirectory::evict(PageId id, Tier tier) {
   Page& page = records_[id];
   count_eviction(page, tier);
   free_slot(id, tier);
-  if (page.on_device() || page.slot[kHost] != kNoSlot)
+  if (page.on_device() || page.hosted)
     refile(id);
   else
     withdraw(id, Removal::kEvicted);
 }
 
+// Takes a branch from its leaf up, for as long as that is the policy's order too.
+void PageDirectory::evict_run(PageId victim, size_t most) {
+  if (layout.size() > 1 || !policy->follows_links(kDevice)) return evict(victim, kDevice);
+  run_.resize(most);
+  run_nodes_.resize(most);
+  size_t count = 0;
+  double age = 0;
+  NodeId node = records_[victim].node, below = kNoNode;
+  for (PageId id = victim; count < most && node != kNoNode; id = records_[id].links.next) {
+    const Page& page = records_[id];
+    if (page.node != node || page.busy || page.hosted || page.held_on_host) break;
+    if (tree[node].child != below || tree[node].sequences) break;
+    run_[count] = id, run_nodes_[count++] = node;
+    age += now - page.used_at;
+    node = tree[below = node].parent;
+  }
+  if (!count) return evict(victim, kDevice);
+  const std::span<const PageId> ids(run_.data(), count);
+  policy->erase(ids, kDevice);
+  for (PageId id : ids) {
+    events.withdraw(id);
+    Page& page = records_[id];
+    pools[kDevice].give_back(0, page.slot, page.foreign ? Contents::kForeign : Contents::kOwn);
+    page = {};
+  }
+  ids_.give_back(ids);
+  counters[kDevice][0].evictions += count;
+  counters[kDevice][0].eviction_age += age;
+  tree.remove_run({run_nodes_.data(), count});
+  trim(node, Removal::kEvicted);
+}
+
 void PageDirectory::move_slot(PageId blank, PageId id) {
   Page& page = records_[id];
-  page.slot[kDevice] = std::exchange(records_[blank].slot[kDevice], kNoSlot);
-  pools[kDevice].set_owner(page.group, page.slot[kDevice], id);
+  page.slot = std::exchange(records_[blank].slot, kNoSlot);
+  pools[kDevice].set_owner(page.group, page.slot, id);
   records_[blank].users = 0;
   refile(blank);
 }
@@ -202,18 +301,19 @@ void PageDirectory::move_slot(PageId blank, PageId id) {
 void PageDirectory::free_slot(PageId id, Tier tier) {
   Page& page = records_[id];
   move(id, tier, Stage::kNone);
-  counters[tier][page.group].in_use -= page.in_use(tier);
+  count_use(id, tier, -1);
+  page.hosted &= tier != kHost;
   Contents contents = page.foreign ? Contents::kForeign
                       : page.spare ? Contents::kZero
                                    : Contents::kOwn;
-  pools[tier].give_back(page.group, std::exchange(page.slot[tier], kNoSlot), contents);
+  pools[tier].give_back(page.group, std::exchange(records_.in(id, tier).slot, kNoSlot), contents);
 }
 
 void PageDirectory::refile(PageId id) {
   Page& page = records_[id];
-  bool wanted = page.node != kNoNode || page.host_users;
-  if (page.slot[kHost] != kNoSlot) {
-    bool free = !page.host_users && !page.busy[kHost] && (page.on_device() || !page.users);
+  bool wanted = page.node != kNoNode || page.held_on_host;
+  if (page.hosted) {
+    bool free = !in(id, kHost).in_use() && (page.on_device() || !page.users);
     // A private page may be written again, so its host copy must not outlive its holder.
     if (free && !wanted)
       free_slot(id, kHost);
@@ -222,9 +322,9 @@ void PageDirectory::refile(PageId id) {
   }
   move(id, kDevice, device_stage(page));
   events.update(id);
-  if (wanted || page.users || page.busy[kDevice]) return;
+  if (wanted || page.users || page.busy) return;
   if (page.on_device()) free_slot(id, kDevice);
-  if (page.busy[kHost]) return;
+  if (in(id, kHost).busy) return;
   page.live = page.unstored = false;
   ids_.give_back(id);
 }
@@ -241,22 +341,17 @@ void PageDirectory::refile_leaving() {
 }
 
 void PageDirectory::publish(PageId id, NodeId node, Ticket written_by) {
-  Page& page = records_[id];
-  if (PageId old = tree.page(node, page.group); old != kNoPage) detach(old, Removal::kObsolete);
-  tree.page(node, page.group) = id;
-  page.node = node;
-  page.pending = written_by;
-  page.used_at = now;
-  write_queue.push(id);
-  events.update(id);
+  if (PageId old = tree.page(node, records_[id].group); old != kNoPage)
+    detach(old, Removal::kObsolete);
+  attach(id, node, written_by);
 }
 
 void PageDirectory::detach(PageId id, Removal why) {
   Page& page = records_[id];
-  write_queue.skipped += page.unstored && why != Removal::kObsolete;
-  if (why == Removal::kEvicted && !page.users && !page.host_users) {
+  write_queue.skipped += page.unstored && why != Removal::kObsolete && !tree.cleared(page.node);
+  if (why == Removal::kEvicted && !page.users && !page.held_on_host) {
     for (Tier tier : {kDevice, kHost}) {
-      if (page.slot[tier] != kNoSlot) count_eviction(page, tier);
+      if (in(id, tier).exists()) count_eviction(page, tier);
     }
   }
   events.withdraw(id);
@@ -279,7 +374,7 @@ bool PageDirectory::complete(NodeId node) const {
 }
 
 void PageDirectory::trim(NodeId node, Removal why) {
-  while (node != kNoNode && !tree[node].children && !tree[node].sequences) {
+  while (node != kNoNode && !tree[node].children() && !tree[node].sequences) {
     if (complete(node)) return;
     NodeId parent = tree[node].parent;
     remove_leaf(node, why);
@@ -292,24 +387,38 @@ void PageDirectory::withdraw(PageId id, Removal why) {
   if (node == kNoNode) return;
   // Every hit below needs this page, unless a store can fill the hole.
   bool cuts_off = layout.groups[records_[id].group].charged_once() && !write_queue.enabled &&
-                  tree[node].children;
+                  tree[node].children();
   detach(id, why);
   if (cuts_off) {
     std::vector<NodeId> below = tree.subtree(node);
     for (size_t i = below.size() - 1; i > 0; --i) {
-      if (!tree[below[i]].children && !tree[below[i]].sequences) remove_leaf(below[i], why);
+      if (!tree[below[i]].children() && !tree[below[i]].sequences) remove_leaf(below[i], why);
     }
   }
   trim(node, why);
 }
 
 void PageDirectory::clear() {
-  bool announcing = events.active();
-  events.set_active(false);  // Subscribers hear of it as one event.
-  std::vector<NodeId> nodes = tree.nodes();
-  for (NodeId node : nodes | std::views::reverse) remove_leaf(node, Removal::kObsolete);
-  write_queue.front();
-  events.set_active(announcing);
+  tree.clear();
+  events.take();  // Subscribers hear of it as one event.
+  write_queue.clear();
+}
+
+// Requests come and go between calls, so `climbing_` may by now be any node, or none.
+bool PageDirectory::sweep(int64_t most) {
+  for (int64_t looks = most * kLooksPerRemoval; looks > 0 && tree.has_cleared(); --looks) {
+    const NodeId node = climbing_;
+    if (node == kNoNode || tree[node].children() || tree[node].root == kNoNode ||
+        !tree.cleared(node)) {
+      swept_ = NodeId{static_cast<uint32_t>(swept_) + 1};
+      climbing_ = swept_ = swept_ < tree.id_end() ? swept_ : kNoNode;
+      continue;
+    }
+    climbing_ = tree[node].parent;
+    remove_leaf(node, Removal::kObsolete);
+    looks -= kLooksPerRemoval * layout.size();
+  }
+  return !tree.has_cleared();
 }
 
 void PageDirectory::queue_all_for_stores() {
@@ -349,7 +458,7 @@ void PageDirectory::set_shedding(bool shedding) {
   if (std::exchange(write_queue.shedding, shedding) != shedding && shedding) refile_leaving();
 }
 
-void PageDirectory::audit(std::span<const Page> expected) const {
+void PageDirectory::audit(const Recount& expected) const {
   std::vector<int64_t> slots[kTiers], in_use[kTiers];
   for (Tier tier : {kDevice, kHost})
     slots[tier] = in_use[tier] = std::vector<int64_t>(layout.size());
@@ -359,41 +468,41 @@ void PageDirectory::audit(std::span<const Page> expected) const {
   for (uint32_t index = 1; index < ids_.end(); ++index) {
     PageId id{index};
     const Page& page = records_[id];
-    check(page.users == expected[index].users,
-          "a page's users differ from the requests that have it");
-    check(page.host_users == expected[index].host_users,
-          "a page's host_users differ from the suspended requests");
+    bool held = false;
     for (Tier tier : {kDevice, kHost}) {
-      check(page.busy[tier] == expected[index].busy[tier],
-            "a page's copies differ from those running");
+      const Copy copy = in(id, tier);
+      check(copy.users == expected[tier][index].users,
+            "a page's users differ from the requests that have it");
+      check(copy.busy == expected[tier][index].busy, "a page's copies differ from those running");
+      held |= copy.users || copy.busy;
     }
-    if (!page.live) {
-      check(!page.users && !page.host_users && !page.busy[kDevice] && !page.busy[kHost],
-            "a page was freed while held");
-      continue;
-    }
+    check(page.hosted == in(id, kHost).exists() && page.held_on_host == (in(id, kHost).users > 0),
+          "a page misdescribes its host copy");
+    check(page.live || !held, "a page was freed while held");
+    if (!page.live) continue;
     ++live;
-    check(page.node != kNoNode || page.users || page.host_users || page.busy[kDevice] ||
-              page.busy[kHost],
-          "a page has leaked: nothing refers to it");
-    check(page.on_device() || page.slot[kHost] != kNoSlot, "a page has no copy");
+    check(page.node != kNoNode || held, "a page has leaked: nothing refers to it");
+    check(page.on_device() || page.hosted, "a page has no copy");
     check(!page.users || page.on_device(), "a page in use is not on the device");
     check(page.node == kNoNode || (tree.page(page.node, page.group) == id && !page.lost),
           "a published page is lost, or is not its node's");
     Stage due = device_stage(page), stage = page.stage[kDevice];
-    check(stage == due || (stage == Stage::kClean && page.leaving && !page.in_use(kDevice)),
+    // One that waited for the stores when it was cleared waits for the sweep.
+    check(stage == due || (stage == Stage::kClean && page.leaving && !page.in_use()) ||
+              (stage == Stage::kWaiting && page.node != kNoNode && tree.cleared(page.node)),
           "a page is in the wrong queue");
     if (stage > Stage::kRanked) leaving_bytes += bytes(id);
     for (Tier tier : {kDevice, kHost}) {
-      if (page.slot[tier] == kNoSlot) continue;
+      const Copy copy = in(id, tier);
+      if (!copy.exists()) continue;
       const Pool& pool = pools[tier];
-      int slab = pool.slab_of(page.group, page.slot[tier]);
+      int slab = pool.slab_of(page.group, copy.slot);
       check(slab >= pool.first() && (pool.uniform() || pool.group_of(slab) == page.group),
             "a page lies in another group's slab");
-      check(pool.owners(slab)[page.slot[tier] % pool.per_slab(page.group)] == id,
+      check(pool.owners(slab)[copy.slot % pool.per_slab(page.group)] == id,
             "two pages have one slot");
       ++slots[tier][page.group];
-      in_use[tier][page.group] += page.in_use(tier);
+      in_use[tier][page.group] += copy.in_use();
       if (tier == kDevice && page.users && slab < pool.bound()) claimed[page.group].insert(slab);
     }
   }

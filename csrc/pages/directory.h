@@ -31,6 +31,9 @@ struct Leaving {
   int64_t unready_bytes = 0, clean_bytes = 0;
 };
 
+// By tier and then page: the users and the transfers that an audit has found.
+using Recount = std::array<std::vector<Copy>, kTiers>;
+
 class PageDirectory {
  public:
   PageDirectory(const Layout& layout, const Geometry& device, const Geometry& host, bool stores,
@@ -39,11 +42,9 @@ class PageDirectory {
   // Whoever changes a page's fields calls `refile`, or one of the calls that end in it.
   Page& operator[](PageId id) { return records_[id]; }
   const Page& operator[](PageId id) const { return records_[id]; }
+  Copy in(PageId id, Tier tier) const { return records_.in(id, tier); }
   TierLinks links(Tier tier) { return {records_, tier}; }
   bool has_host() const { return pools[kHost].bound() > 0; }
-  int64_t offset(PageId id, Tier tier) const {
-    return pools[tier].offset(records_[id].group, records_[id].slot[tier]);
-  }
   int64_t bytes(PageId id) const { return layout.groups[records_[id].group].page_bytes; }
   const Leaving& leaving(int partition) const { return leaving_[partition]; }
   int64_t pinned_on_host(int group) const { return pinned_on_host_[group]; }
@@ -51,6 +52,11 @@ class PageDirectory {
   // References.
   void pin(PageId id);
   void unpin(PageId id);
+  // The same, for many. `table` is one group's, may have gaps, and names only pages on the device.
+  // Returns how many it names.
+  int pin(std::span<const PageId> table);
+  // `ids` are tail first, and are overwritten.
+  void unpin(std::span<PageId> ids);
   void pin_on_host(PageId id, int change);
   void mark_busy(PageId id, Tier tier, int change);
   void touch(PageId id);
@@ -58,14 +64,16 @@ class PageDirectory {
   void set_priority(NodeId node, uint8_t priority);
   // Whether a new request may be given this published page.
   bool usable(PageId id) const {
+    if (!pools[kDevice].shrinking()) return id != kNoPage;
     const Page& page = records_[id];
-    return id != kNoPage &&
-           !(page.on_device() && pools[kDevice].retiring(page.group, page.slot[kDevice]));
+    return id != kNoPage && !(page.on_device() && pools[kDevice].retiring(page.group, page.slot));
   }
   bool may_pin(PageId id) const;
 
   // Slots. A page is made, private and pinned, in a slot just taken from the device's pool.
   PageId create(int group, Taken taken);
+  // Makes them in the group's free slots, while there are any that are not foreign.
+  size_t create_in_free_slots(int group, std::span<PageId> ids);
   void give_host_slot(PageId id, Slot slot);
   // Gives the device slot of `blank` to `id`, which is pinned and has none.
   void move_slot(PageId blank, PageId id);
@@ -73,18 +81,31 @@ class PageDirectory {
   // Starts a ranked page on its way off the device.
   void demote(PageId id);
   void evict(PageId id, Tier tier);
+  // With no tier below the device: evicts the policy's victim, and up to `most` pages in all.
+  void evict_run(PageId victim, size_t most);
   // Brings the page's queues, slots and announcements in line with its fields.
   void refile(PageId id);
   void refile_leaving();
 
   // The tree. Publishing replaces the node's page, if it has one.
   void publish(PageId id, NodeId node, Ticket written_by);
+  // The same, for a node that has none.
+  void attach(PageId id, NodeId node, Ticket written_by) {
+    Page& page = records_[id];
+    tree.page(node, page.group) = id;
+    page.node = node, page.pending = written_by, page.used_at = now;
+    if (write_queue.enabled) write_queue.push(id);
+    events.update(id);
+  }
   void withdraw(PageId id, Removal why = Removal::kUnusable);
   void remove_leaf(NodeId node, Removal why);
   bool complete(NodeId node) const;
   // Removes `node` and its ancestors for as long as they are leaves that no hit could end in.
   void trim(NodeId node, Removal why = Removal::kUnusable);
+  // Puts every page out of reach at once. `sweep` then frees them, and eviction may be quicker.
   void clear();
+  // Removes up to `most` cleared nodes. Returns whether none is left.
+  bool sweep(int64_t most);
 
   // The stores.
   void queue_all_for_stores();
@@ -94,7 +115,7 @@ class PageDirectory {
   void set_shedding(bool shedding);
 
   // `expected` has each page's references, recounted from the requests and the transfers.
-  void audit(std::span<const Page> expected) const;
+  void audit(const Recount& expected) const;
   uint32_t id_end() const { return ids_.end(); }
 
   const Layout& layout;
@@ -107,15 +128,13 @@ class PageDirectory {
   std::unique_ptr<EvictionPolicy> policy;
   std::vector<Counters> counters[kTiers];  // By group.
   float now = 0;
-  uint32_t tick = 0;
 
  private:
   int queue_for_stores(NodeId node);
   Stage device_stage(const Page& page) const;
   // The usual page, for which `refile` would have only its stage on the device to settle.
   bool only_cached_on_device(const Page& page) const {
-    return page.node != kNoNode && page.on_device() && page.slot[kHost] == kNoSlot &&
-           !events.active();
+    return page.node != kNoNode && page.on_device() && !page.hosted;
   }
   void move(PageId id, Tier tier, Stage stage) {
     if (records_[id].stage[tier] == stage) return;
@@ -125,7 +144,7 @@ class PageDirectory {
     if (stage == Stage::kRanked) policy->insert(id, tier);
   }
   [[gnu::noinline]] void requeue_leaving(PageId id, Stage before, Stage after);
-  void count_use(const Page& page, int change);
+  void count_use(PageId id, Tier tier, int change);
   void count_eviction(const Page& page, Tier tier);
   void detach(PageId id, Removal why);
 
@@ -133,6 +152,11 @@ class PageDirectory {
   IdSource<PageId> ids_;
   std::vector<Leaving> leaving_;  // By partition.
   std::vector<int64_t> pinned_on_host_;
+  bool has_priorities_ = false;
+  NodeId swept_{}, climbing_{};  // How far `sweep` has looked, and the branch that it is on.
+  // Scratch.
+  std::vector<PageId> run_;
+  std::vector<NodeId> run_nodes_;
 };
 
 }  // namespace kvflow

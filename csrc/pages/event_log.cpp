@@ -1,5 +1,7 @@
 #include "pages/event_log.h"
 
+#include <ranges>
+
 namespace kvflow {
 namespace {
 
@@ -9,50 +11,68 @@ uint64_t short_hash(const Key& key) {
   return hash;
 }
 
+void reverse_blocks(BlockRun& run) {
+  const size_t length = run.tokens.size() / run.hashes.size();
+  std::ranges::reverse(run.hashes);
+  std::ranges::reverse(run.tokens);
+  for (auto block = run.tokens.begin(); block != run.tokens.end(); block += length)
+    std::reverse(block, block + length);
+}
+
 }  // namespace
 
-BlockEvent EventLog::describe(PageId id, Tier tier, bool stored) const {
-  NodeId node = pages_[id].node;
-  BlockEvent event{stored, tier, pages_[id].group, short_hash(tree_.key(node)), 0, {}, {}};
-  if (!stored) return event;
-  if (tree_[node].depth > 1) event.parent_hash = short_hash(tree_.key(tree_[node].parent));
-  for (Token token : tree_.tokens(node)) event.tokens.push_back(tree_.marks.original(token));
-  event.scope = tree_.scope(node);
-  return event;
+void RunList::add(NodeId node, int group, Tier tier, bool stored) {
+  const size_t lane = group * kTiers + tier;
+  if (lane >= latest_.size()) latest_.resize(lane + 1);
+  Open* run = latest_[lane] ? &runs_[latest_[lane] - 1] : nullptr;
+  if (run && run->stored != stored) run = nullptr;
+  const uint64_t hash = short_hash(tree_.key(node));
+  const uint32_t depth = tree_[node].depth;
+  const uint64_t parent = stored && depth > 1 ? short_hash(tree_.key(tree_[node].parent)) : 0;
+  if (run && stored && hash == run->parent_hash && (run->tail_first || run->hashes.size() == 1)) {
+    run->tail_first = true, run->parent_hash = parent, run->depth = depth;
+  } else if (!run || (stored && (run->tail_first || parent != run->hashes.back()))) {
+    const size_t stretch = run ? run->stretch : runs_.size();
+    run = &runs_.emplace_back(Open{{stored, tier, group}, stretch, depth});
+    latest_[lane] = runs_.size();
+    if (stored) run->parent_hash = parent, run->scope = tree_.scope(node);
+  }
+  run->hashes.push_back(hash);
+  if (!stored) return;
+  const Tokens tokens = tree_.tokens(node);
+  run->tokens.insert(run->tokens.end(), tokens.begin(), tokens.end());
+  tree_.marks.restore(std::span(run->tokens).last(tokens.size()));
 }
 
-void EventLog::announce(PageId id, uint8_t tiers) {
-  uint8_t changed = pages_[id].announced ^ tiers;
-  pages_[id].announced = tiers;
+std::vector<BlockRun> RunList::take() {
+  std::ranges::stable_sort(runs_, {},
+                           [](const Open& run) { return std::pair(run.stretch, run.depth); });
+  std::vector<BlockRun> taken;
+  for (Open& run : runs_) {
+    if (run.tail_first) reverse_blocks(run);
+    taken.push_back(std::move(run));
+  }
+  runs_.clear();
+  latest_.clear();
+  return taken;
+}
+
+void EventLog::note(RunList& list, const Page& page, uint8_t changed, uint8_t tiers) const {
+  if (!tree_.whole(page.node) || tree_[page.node].encoded || tree_.cleared(page.node)) return;
   for (Tier tier : {kDevice, kHost}) {
-    if (changed >> tier & 1) events_.push_back(describe(id, tier, tiers >> tier & 1));
+    if (changed >> tier & 1) list.add(page.node, page.group, tier, tiers >> tier & 1);
   }
 }
 
-uint8_t EventLog::tiers_of(const Page& page) const {
-  if (page.node == kNoNode || !tree_.whole(page.node) || tree_[page.node].encoded) return 0;
-  return page.readable_on_device() << kDevice | page.on_host() << kHost;
-}
-
-void EventLog::set_active(bool active) {
-  if (std::exchange(active_, active) == active) return;
-  events_.clear();
-  if (active) tree_.start_keys();
-  for (NodeId node : tree_.nodes()) {
-    for (PageId id : tree_.pages(node)) pages_[id].announced = active ? tiers_of(pages_[id]) : 0;
-  }
-}
-
-std::vector<BlockEvent> EventLog::all_blocks() const {
-  std::vector<BlockEvent> found;
+std::vector<BlockRun> EventLog::all_blocks() const {
+  RunList list(tree_);
   for (NodeId node : tree_.nodes()) {
     for (PageId id : tree_.pages(node)) {
-      for (Tier tier : {kDevice, kHost}) {
-        if (pages_[id].announced >> tier & 1) found.push_back(describe(id, tier, true));
-      }
+      const Page& page = pages_[id];
+      if (page.announced) note(list, page, page.announced, page.announced);
     }
   }
-  return found;
+  return list.take();
 }
 
 }  // namespace kvflow

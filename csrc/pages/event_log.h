@@ -1,50 +1,74 @@
 // What subscribers are told about whole blocks that enter and leave a tier.
 #pragma once
 
-#include <utility>
-
 #include "index/prefix_tree.h"
 #include "pages/page.h"
 
 namespace kvflow {
 
-struct BlockEvent {
+// Blocks that have left a tier, or consecutive blocks that have entered it.
+struct BlockRun {
   bool stored;
   Tier tier;
   int group;
-  uint64_t hash, parent_hash;  // The parent's is 0 for a first block.
-  std::vector<Token> tokens;
-  std::string scope;
+  std::vector<uint64_t> hashes{};
+  // These are only of blocks that have entered.
+  uint64_t parent_hash = 0;  // 0 for a first block.
+  std::vector<Token> tokens{};
+  std::string scope{};
+};
+
+// Gathers blocks into runs. Order matters only within one tier and group.
+class RunList {
+ public:
+  explicit RunList(const PrefixTree& tree) : tree_(tree) {}
+
+  void add(NodeId node, int group, Tier tier, bool stored);
+  bool empty() const { return runs_.empty(); }
+  // Of the blocks that entered together, parents come first.
+  std::vector<BlockRun> take();
+
+ private:
+  struct Open : BlockRun {
+    size_t stretch;  // Shared by the runs of a tier and group until some of its blocks leave.
+    uint32_t depth = 0;
+    bool tail_first = false;  // As the host is written.
+  };
+
+  const PrefixTree& tree_;
+  std::vector<Open> runs_;
+  std::vector<size_t> latest_;  // By group and then tier: one past its latest run's index.
 };
 
 class EventLog {
  public:
-  EventLog(PrefixTree& tree, PageRecords& pages) : tree_(tree), pages_(pages) {}
+  EventLog(const PrefixTree& tree, PageRecords& pages) : tree_(tree), pages_(pages) {}
 
   // Subscribers are taken to know what is cached at the start.
-  void set_active(bool active);
-  bool active() const { return active_; }
+  void set_active(bool active) { active_ = active, take(); }
   // A published page may have entered or left a tier.
   void update(PageId id) {
-    if (active_) announce(id, tiers_of(pages_[id]));
+    const Page& page = pages_[id];
+    if (page.node != kNoNode)
+      announce(id, page.readable_on_device() << kDevice | page.on_host() << kHost);
   }
   // It is about to leave the tree.
-  void withdraw(PageId id) {
-    if (pages_[id].announced) announce(id, 0);
-  }
-  bool empty() const { return events_.empty(); }
-  std::vector<BlockEvent> take() { return std::exchange(events_, {}); }
-  // Parents first.
-  std::vector<BlockEvent> all_blocks() const;
+  void withdraw(PageId id) { announce(id, 0); }
+  bool empty() const { return log_.empty(); }
+  std::vector<BlockRun> take() { return log_.take(); }
+  std::vector<BlockRun> all_blocks() const;
 
  private:
-  uint8_t tiers_of(const Page& page) const;
-  void announce(PageId id, uint8_t tiers);
-  BlockEvent describe(PageId id, Tier tier, bool stored) const;
+  void announce(PageId id, uint8_t tiers) {
+    Page& page = pages_[id];
+    if (active_ && tiers != page.announced) note(log_, page, tiers ^ page.announced, tiers);
+    page.announced = tiers;
+  }
+  void note(RunList& list, const Page& page, uint8_t changed, uint8_t tiers) const;
 
-  PrefixTree& tree_;
+  const PrefixTree& tree_;
   PageRecords& pages_;
-  std::vector<BlockEvent> events_;
+  RunList log_{tree_};
   bool active_ = false;
 };
 

@@ -14,10 +14,15 @@ class EvictionPolicy {
   // and a page's fields do not change while it is in an order.
   virtual void insert(PageId id, Tier tier) = 0;
   virtual void erase(PageId id, Tier tier) = 0;
+  // The same, for many at once.
+  virtual void insert(std::span<const PageId> ids, Tier tier) = 0;
+  virtual void erase(std::span<const PageId> ids, Tier tier) = 0;
   // The page to give up next, or none.
   virtual PageId victim(Tier tier) = 0;
   // Whether no request is likely to want it.
   virtual bool is_spare(PageId id) const = 0;
+  // Whether the page linked after the victim would be next, if nothing else lay below it.
+  virtual bool follows_links(Tier tier) const = 0;
 
   // What happens to requests. Each call comes before the pages concerned are unpinned, and a
   // policy may keep what it learns in `Sequence::notes`.

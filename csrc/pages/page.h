@@ -1,7 +1,7 @@
 // One block of one group, wherever its copies live.
 #pragma once
 
-#include "index/table.h"
+#include "index/lazy_table.h"
 #include "index/types.h"
 
 namespace kvflow {
@@ -15,16 +15,22 @@ enum class Stage : uint8_t {
   kClean,    // Chosen to leave, and free to.
 };
 
-struct Page {
-  Slot slot[kTiers] = {kNoSlot, kNoSlot};
-  Links<PageId> links[kTiers] = {};
-  NodeId node{};               // None while the page is private.
-  uint32_t users = 0;          // Requests that need it on the device.
-  uint32_t host_users = 0;     // Suspended requests that need it on the host.
-  uint32_t busy[kTiers] = {};  // Copies and forward passes that touch each slot.
-  Ticket pending{};            // What must end before others may read the device slot.
-  float used_at = 0;           // Seconds, on the manager's clock.
-  uint32_t tick = 0;           // The same moment, counted in releases.
+// A page in one tier.
+struct Copy {
+  Slot slot = kNoSlot;
+  Links<PageId> links{};
+  uint32_t users = 0;  // Requests that need it here. On the host, those are suspended.
+  uint32_t busy = 0;   // Copies and forward passes that touch the slot.
+
+  bool exists() const { return slot != kNoSlot; }
+  bool in_use() const { return exists() && (busy || users); }
+};
+
+// Its own Copy is the device's.
+struct Page : Copy {
+  NodeId node{};      // None while the page is private.
+  Ticket pending{};   // What must end before others may read the device slot.
+  float used_at = 0;  // Seconds, on the manager's clock.
   uint16_t group = 0;
   uint8_t priority = 0;
   Stage stage[kTiers] = {};
@@ -39,23 +45,30 @@ struct Page {
   bool foreign : 1 = false;     // Its device slot may hold bytes that its group did not write.
   bool spare : 1 = false;       // Its slot is zero, or is being zeroed, and is to be freed unused.
   bool was_zero : 1 = false;    // When it was made.
-  uint8_t announced : 2 = 0;    // The tiers in which subscribers believe it to be.
+  bool hosted : 1 = false;      // It has a host slot.
+  bool held_on_host : 1 = false;  // Suspended requests need it there.
+  uint8_t announced : 2 = 0;      // The tiers in which it can be found, as the event log knows.
 
-  bool on_device() const { return slot[kDevice] != kNoSlot; }
-  bool on_host() const { return slot[kHost] != kNoSlot && !writing; }
+  bool on_device() const { return exists(); }
+  bool on_host() const { return hosted && !writing; }
   bool readable_on_device() const { return on_device() && !filling; }
-  bool in_use(Tier tier) const {
-    return slot[tier] != kNoSlot && (busy[tier] || (tier == kDevice ? users : host_users));
-  }
 };
 
-using PageRecords = Table<PageId, Page>;
+// The host's copies are kept apart, so that they cost nothing where there is no host.
+struct PageRecords : Table<PageId, Page> {
+  Copy& in(PageId id, Tier tier) { return tier == kDevice ? (*this)[id] : hosts[id]; }
+  Copy in(PageId id, Tier tier) const {
+    return tier == kDevice ? Copy((*this)[id]) : hosts.get(id);
+  }
+
+  LazyTable<PageId, Copy> hosts;
+};
 
 // Finds a page's links in one tier, for Queue.
 struct TierLinks {
   PageRecords& pages;
   Tier tier;
-  Links<PageId>& operator()(PageId id) const { return pages[id].links[tier]; }
+  Links<PageId>& operator()(PageId id) const { return pages.in(id, tier).links; }
 };
 
 }  // namespace kvflow

@@ -55,6 +55,7 @@ void Pool::open_slab(int index, int group, Contents contents) {
 Taken Pool::take_in(int index, int place) {
   Slab& slab = slabs_[index + 1];
   ++slab.used, ++used_[slab.group];
+  slab.lowest_free += place == slab.lowest_free;
   requeue(index + 1);
   return {index * per_slab_[slab.group] + place, slab.contents[place]};
 }
@@ -70,6 +71,21 @@ Taken Pool::take_in_slabs(int group, bool may_claim) {
   Slab& slab = slabs_[index + 1];
   while (slab.owners[slab.lowest_free] != kNoPage) ++slab.lowest_free;
   return take_in(index, slab.lowest_free);
+}
+
+size_t Pool::ready_slots(int group, size_t most) const {
+  if (uniform_) {
+    if (size_t own = free_[own_list(group)].size()) return std::min(own, most);
+    return free_[zero_list_].empty() ? std::clamp<int64_t>(bound_ - fresh_, 0, most) : 0;
+  }
+  const int index = with_room_[group][1].front;
+  if (!index) return 0;
+  const Slab& slab = slabs_[index];
+  const int last = std::min<int64_t>(per_slab_[group], slab.lowest_free + most);
+  int end = slab.lowest_free;
+  while (end < last && slab.owners[end] == kNoPage && slab.contents[end] != Contents::kForeign)
+    ++end;
+  return end - slab.lowest_free;
 }
 
 Slot Pool::take_written(int group) {

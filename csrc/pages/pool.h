@@ -33,7 +33,38 @@ class Pool {
     ++used_[group];
     return {slab - base_[group], contents};
   }
-  // The same, for a slot in an empty slab that is not zero.
+  // How many slots `take` would give next from one place, none of them foreign.
+  size_t ready_slots(int group, size_t most) const;
+  // Takes those, for these owners, and pins them. Calls `place(owner, taken)` for each.
+  void take_ready(int group, std::span<const PageId> owners, auto&& place) {
+    const int count = owners.size();
+    used_[group] += count;
+    if (uniform_) {
+      std::vector<int>& list = free_[own_list(group)];
+      const bool fresh = list.empty();
+      const int* top = list.data() + list.size();
+      const int base = base_[group], first = fresh_;
+      if (fresh) owners_.cover(fresh_ += count);
+      for (int at = 0; at < count; ++at) {
+        const int slab = fresh ? first + at : *--top;
+        owners_[slab] = owners[at];
+        place(owners[at], Taken{slab - base, fresh ? Contents::kZero : Contents::kOwn});
+      }
+      list.resize(top - list.data());
+      claimed_[group] += count;
+      return;
+    }
+    const int index = with_room_[group][1].front;
+    Slab& slab = slabs_[index];
+    Slot slot = (index - 1) * per_slab_[group] + slab.lowest_free;
+    for (PageId owner : owners) {
+      place(owner, Taken{slot++, slab.contents[slab.lowest_free]});
+      slab.owners[slab.lowest_free++] = owner;
+    }
+    slab.used += count, slab.pinned += count;
+    requeue(index);
+  }
+  // A slot in an empty slab that is not zero.
   Slot take_written(int group);
   // The same, for a foreign slot that follows `slot` in its slab.
   Slot take_foreign_after(int group, Slot slot);
@@ -61,6 +92,7 @@ class Pool {
   bool lies_past(int slabs, int group, Slot slot) const {
     return slot + base_[group] >= int64_t{slabs} * per_slab_[group];
   }
+  bool shrinking() const { return bound_ < fresh_; }
   bool retiring(int group, Slot slot) const { return lies_past(bound_, group, slot); }
 
   bool uniform() const { return uniform_; }
@@ -74,7 +106,6 @@ class Pool {
   int slab_of(int group, Slot slot) const { return slot / per_slab_[group] + base_[group]; }
   int64_t slab_bytes() const { return slab_bytes_; }
   int64_t stride(int group) const { return slab_bytes_ / per_slab_[group]; }
-  int64_t offset(int group, Slot slot) const { return slot * stride(group); }
   int claimed(int group) const { return claimed_[group]; }
   int64_t used(int group) const { return used_[group]; }
   int free_slabs(int partition) const;

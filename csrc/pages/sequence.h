@@ -25,6 +25,12 @@ struct Holding {
 
   void note_change(int begin, int end) { changed[changes++ % kRemembered] = {begin, end}; }
 
+  // With some to spare, so that a decode step seldom copies the tables.
+  void make_room(size_t entries) {
+    pages.reserve(entries + entries / 2 + 16);
+    slots.reserve(pages.capacity());
+  }
+
   // A slot of its own for stale entries to name, or 0. The roundest live block changes least often.
   Slot stand_in() const {
     if (!count || count == std::ssize(slots)) return 0;
@@ -104,9 +110,15 @@ struct alignas(64) Sequence {
     for (int group : layout.state_groups) {
       for (PageId id : holdings[group].pages) visit(id);
     }
-    for (int block = blocks; block--;) {
-      for (int group : layout.block_groups) {
-        if (PageId id = holdings[group].pages[block]; id != kNoPage) visit(id);
+    if (layout.block_groups.size() == 1) {
+      for (PageId id : holdings[layout.block_groups[0]].pages | std::views::reverse) {
+        if (id != kNoPage) visit(id);
+      }
+    } else {
+      for (int block = blocks; block--;) {
+        for (int group : layout.block_groups) {
+          if (PageId id = holdings[group].pages[block]; id != kNoPage) visit(id);
+        }
       }
     }
     for (int group : layout.encoder_groups) {

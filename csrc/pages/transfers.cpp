@@ -104,11 +104,11 @@ void Transfers::finish(Ticket ticket, bool succeeded) {
   }
 }
 
-void Transfers::recount(std::span<Page> expected) const {
+void Transfers::recount(Recount& expected) const {
   for (const auto& [ticket, transfer] : running_) {
     for (auto [source, destination] : transfer.pages) {
-      ++expected[static_cast<size_t>(source)].busy[transfer.from()];
-      expected[static_cast<size_t>(destination)].busy[transfer.to()] += transfer.is_copy();
+      ++expected[transfer.from()][static_cast<size_t>(source)].busy;
+      expected[transfer.to()][static_cast<size_t>(destination)].busy += transfer.is_copy();
     }
   }
 }

@@ -34,11 +34,11 @@ class Transfers {
   explicit Transfers(PageDirectory& pages) : pages_(pages) {}
 
   Ticket open_fence() { return open(Route::kOutside); }
-  // Keeps a pinned page's slot until `fence` ends, if it still runs.
-  void hold(PageId id, Ticket fence) {
+  // Keeps pinned pages' slots until `fence` ends, if it still runs.
+  void hold(std::span<const PageId> ids, Ticket fence) {
     if (!running(fence)) return;
-    running_[fence].pages.emplace_back(id, id);
-    ++pages_[id].busy[kDevice];
+    auto& held = running_[fence].pages;
+    for (PageId id : ids) held.emplace_back(id, id), ++pages_[id].busy;
   }
   // Into the device slot of `destination`, from the nearest copy of `source`.
   Ticket copy(PageId source, PageId destination);
@@ -65,7 +65,7 @@ class Transfers {
   bool cannot_zero() const { return zeroings_failed_ >= 64; }
   uint64_t failures() const { return failures_; }
   // Adds its references to `expected`, for an audit.
-  void recount(std::span<Page> expected) const;
+  void recount(Recount& expected) const;
 
  private:
   static constexpr int kRoutes = static_cast<int>(Route::kOutside) + 1;

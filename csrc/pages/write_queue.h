@@ -20,7 +20,7 @@ class WriteQueue {
   void push(PageId id) {
     Page& page = pages_[id];
     if (!enabled || page.unstored || page.node == kNoNode || !tree_.whole(page.node)) return;
-    if (page.filling && !page.on_host()) return;
+    if ((page.filling && !page.on_host()) || tree_.cleared(page.node)) return;
     if (size_ > 2 * tree_.page_bound()) compact();
     page.unstored = true;
     const size_t level = std::bit_width((tree_[page.node].depth - 1) / kBlocksInFirstLevel);
@@ -39,12 +39,13 @@ class WriteQueue {
     }
     return next ? next->page : kNoPage;
   }
+  void clear() { levels_.clear(), size_ = 0; }
   // It may be false, with only dead entries left, until the next `front`.
   bool empty() const { return size_ == 0; }
 
   // Losing any page of a leaf takes the others with it, so they wait for the stores together.
   bool holds_back(const Page& page) const {
-    return enabled && !shedding && page.node != kNoNode &&
+    return enabled && !shedding && page.node != kNoNode && !tree_.cleared(page.node) &&
            std::ranges::any_of(tree_.pages(page.node),
                                [&](PageId id) { return pages_[id].unstored; });
   }

@@ -1,4 +1,6 @@
 // The books' settings, errors, tiers and events.
+#include <chrono>
+
 #include "kinds/kinds.h"
 #include "python/core.h"
 
@@ -9,13 +11,16 @@ void raise(const char* name, const std::string& message) {
   PyErr_SetString(nb::module_::import_("kvflow.errors").attr(name).ptr(), message.c_str());
 }
 
-nb::list event_list(const std::vector<BlockEvent>& events) {
+nb::list event_list(const std::vector<BlockRun>& runs) {
   nb::list listed;
-  for (const BlockEvent& event : events) {
-    listed.append(nb::make_tuple(
-        event.stored, static_cast<int>(event.tier), event.group, event.hash, event.parent_hash,
-        nb::bytes(event.tokens.data(), event.tokens.size() * sizeof(Token)),
-        nb::bytes(event.scope.data(), event.scope.size())));
+  for (const BlockRun& run : runs) {
+    auto hashes = nb::steal<nb::tuple>(PyTuple_New(run.hashes.size()));
+    if (!hashes.is_valid()) throw nb::python_error();
+    for (size_t at = 0; at < run.hashes.size(); ++at)
+      PyTuple_SET_ITEM(hashes.ptr(), at, nb::int_(run.hashes[at]).release().ptr());
+    listed.append(nb::make_tuple(run.stored, run.tier, run.group, hashes, run.parent_hash,
+                                 nb::bytes(run.tokens.data(), run.tokens.size() * sizeof(Token)),
+                                 nb::bytes(run.scope.data(), run.scope.size())));
   }
   return listed;
 }
@@ -41,13 +46,23 @@ void bind_settings(nb::module_& module) {
                     bool>());
 }
 
+// The clock of `time.monotonic`.
+double read_clock(Books& books) {
+  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+  books.pages.now = now.count() - books.epoch;
+  return now.count();
+}
+
 void bind_tiers(nb::class_<Books>& books) {
   books.def("clear", &Books::clear)
+      .def("sweep", on(&Books::pages, &PageDirectory::sweep))
       .def("audit", &Books::audit)
       .def_prop_ro("shortfall", [](const Books& self) { return self.pages.ledger.shortfall; })
       .def_prop_rw(
           "now", [](const Books& self) { return self.pages.now; },
           [](Books& self, float now) { self.pages.now = now; })
+      .def("read_clock", &read_clock)
+      .def_rw("epoch", &Books::epoch)
       .def("slack",
            [](const Books& self, const Promise& more) {
              if (more.size() != self.layout.groups.size())

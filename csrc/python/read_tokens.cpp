@@ -24,33 +24,43 @@ constexpr Py_ssize_t kMostItems = 1 << 30;
       Py_TYPE(source.ptr())->tp_name + " is not");
 }
 
-// The value of an ordinary small int without a call into the interpreter, or a negative number.
-inline int64_t small_value(PyObject* item) {
-  if (!PyLong_CheckExact(item)) return -1;
-  auto* number = reinterpret_cast<PyLongObject*>(item);
+// Reads ordinary small ints without a call into the interpreter. Returns how many came in a row.
+Py_ssize_t read_small(PyObject* const* items, Py_ssize_t size, Token* out) {
+  const PyTypeObject* const plain = &PyLong_Type;
+#pragma GCC unroll 8
+  for (Py_ssize_t index = 0; index < size; ++index) {
+    auto* number = reinterpret_cast<PyLongObject*>(items[index]);
+    if (Py_TYPE(number) != plain) return index;
 #if PY_VERSION_HEX >= 0x030C0000
-  return PyUnstable_Long_IsCompact(number) ? PyUnstable_Long_CompactValue(number) : -1;
+    if (!PyUnstable_Long_IsCompact(number)) return index;
+    if ((out[index] = PyUnstable_Long_CompactValue(number)) < 0) return index;
 #else
-  return Py_SIZE(item) == 1 ? int64_t{number->ob_digit[0]} : Py_SIZE(item) == 0 ? 0 : -1;
+    const Py_ssize_t digits = Py_SIZE(number);
+    if (digits == 1) [[likely]]
+      out[index] = number->ob_digit[0];
+    else if (digits == 0)
+      out[index] = 0;
+    else
+      return index;
 #endif
+  }
+  return size;
 }
 
 void read_items(nb::handle source, const char* what, std::vector<Token>& out) {
   Py_ssize_t size = PySequence_Fast_GET_SIZE(source.ptr());
   if (size > kMostItems) refuse_kind(what, source);
   out.resize(size);
-  PyObject** items = PySequence_Fast_ITEMS(source.ptr());
-  for (Py_ssize_t index = 0; index < size; ++index) {
-    int64_t value = small_value(items[index]);
-    if (value < 0) [[unlikely]] {
-      nb::object item = nb::borrow(items[index]);
-      value = PyBool_Check(item.ptr()) ? -1 : PyNumber_AsSsize_t(item.ptr(), PyExc_OverflowError);
-      PyErr_Clear();
-      // __index__ may have changed the list.
-      if (value < 0 || value > kLargest || PySequence_Fast_GET_SIZE(source.ptr()) != size)
-        refuse_item(what, index);
-      items = PySequence_Fast_ITEMS(source.ptr());
-    }
+  for (Py_ssize_t index = 0;; ++index) {
+    PyObject** items = PySequence_Fast_ITEMS(source.ptr());
+    if ((index += read_small(items + index, size - index, out.data() + index)) == size) return;
+    nb::object item = nb::borrow(items[index]);
+    int64_t value =
+        PyBool_Check(item.ptr()) ? -1 : PyNumber_AsSsize_t(item.ptr(), PyExc_OverflowError);
+    PyErr_Clear();
+    // __index__ may have changed the list.
+    if (value < 0 || value > kLargest || PySequence_Fast_GET_SIZE(source.ptr()) != size)
+      refuse_item(what, index);
     out[index] = static_cast<Token>(value);
   }
 }

@@ -20,6 +20,15 @@ std::shared_ptr<Sequence> open(Books& books, nb::bytes scope, nb::handle prompt,
   return books.sequences.open(text(scope), std::move(tokens), items, max_committed, max_reserved);
 }
 
+// If it waits for nothing. Returns its tokens from the device and from the host, or else None.
+nb::object arrive_at_once(Books& books, Sequence& sequence) {
+  if (!sequence.to_load.empty() || books.sequences.waiting(sequence) ||
+      books.sequences.damaged(sequence))
+    return nb::none();
+  books.admission.arrive(sequence, true);
+  return nb::make_tuple(sequence.reused[kDevice], sequence.reused[kHost]);
+}
+
 void keep_loaded(Books& books, Sequence& sequence,
                  nb::ndarray<const bool, nb::ndim<1>, nb::c_contig> loaded) {
   books.admission.keep_loaded(sequence, {loaded.data(), loaded.size()});
@@ -109,6 +118,7 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
       .def("admit_fork", on(&Books::admission, &Admission::admit_fork))
       .def("admit_from_host", on(&Books::admission, &Admission::admit_from_host))
       .def("arrive", on(&Books::admission, &Admission::arrive))
+      .def("arrive_at_once", &arrive_at_once)
       .def("keep_loaded", &keep_loaded)
       .def("in_the_way", on(&Books::sequences, &Sequences::in_the_way));
 }

@@ -55,19 +55,28 @@ Outcome reserve(Books& books, const RowList& list, nb::handle counts) {
   return books.steps.reserve(list.rows, read_counts(counts, list.rows.size()));
 }
 
+Outcome reserve_one(Books& books, Sequence* sequence, nb::handle count) {
+  return books.steps.reserve({&sequence, 1}, read_counts(count, 1));
+}
+
+// To the books, a null pointer stands for ids that are still to come.
+const Token* start_of(const std::vector<Token>& tokens) {
+  static constexpr Token kNone = 0;
+  return tokens.empty() ? &kNone : tokens.data();
+}
+
 std::vector<int> commit(Books& books, const RowList& list, nb::handle source, nb::handle counts,
                         Ticket fence, bool publish) {
+  const std::vector<int> read = read_counts(counts, list.rows.size());
+  return books.steps.commit(list.rows, read, start_of(read_step_tokens(source, read)), fence,
+                            publish);
+}
+
+bool commit_one(Books& books, Sequence* sequence, nb::handle source, Ticket fence, bool publish) {
   std::vector<Token> tokens;
-  std::vector<int> read;
-  if (counts.is_none()) {
-    read_integers(source, "tokens", tokens);
-    read.assign(list.rows.size(), tokens.size());
-  } else {
-    read = read_counts(counts, list.rows.size());
-    tokens = read_step_tokens(source, read);
-  }
-  Tokens view(tokens);
-  return books.steps.commit(list.rows, read, &view, fence, publish);
+  read_integers(source, "tokens", tokens);
+  const int count = tokens.size();
+  return !books.steps.commit({&sequence, 1}, {&count, 1}, start_of(tokens), fence, publish).empty();
 }
 
 std::vector<int> advance(Books& books, const RowList& list, nb::handle counts, Ticket fence) {
@@ -146,6 +155,8 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
       nb::arg().none(), nb::arg());
   books.def("reserve", &reserve, nb::arg(), nb::arg().none())
       .def("commit", &commit, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("reserve_one", &reserve_one, nb::arg(), nb::arg().none())
+      .def("commit_one", &commit_one, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("advance", &advance, nb::arg(), nb::arg().none(), nb::arg())
       .def("page_table", &page_table)
       .def_rw("null_page_written", &Books::null_page_written)

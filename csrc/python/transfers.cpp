@@ -16,7 +16,7 @@ nb::tuple slot_arrays(const Books& books, const std::vector<KeyedPage>& pages,
   std::vector<std::array<int32_t, 2>> slots;
   for (auto [key, id] : pages) {
     keys.push_back(key);
-    slots.push_back({books.pages[id].group, books.pages[id].slot[tier]});
+    slots.push_back({books.pages[id].group, books.pages.in(id, tier).slot});
   }
   return nb::make_tuple(key_array(std::move(keys)), to_array<int32_t>(std::move(slots), 2));
 }
@@ -28,12 +28,16 @@ nb::list take_orders(Books& books) {
     const Transfer& transfer = books.transfers[ticket];
     const bool zeros = transfer.route == Route::kZerosToDevice;
     std::vector<std::array<int32_t, 3>> orders;
+    int64_t bytes = 0;
     for (auto [source, destination] : transfer.pages) {
-      orders.push_back({pages[source].group, zeros ? kNoSlot : pages[source].slot[transfer.from()],
-                        pages[destination].slot[transfer.to()]});
+      bytes += pages.bytes(source);
+      orders.push_back({pages[source].group,
+                        zeros ? kNoSlot : pages.in(source, transfer.from()).slot,
+                        pages.in(destination, transfer.to()).slot});
     }
     int route = static_cast<int>(zeros ? Route::kDeviceToDevice : transfer.route);
-    batches.append(nb::make_tuple(ticket, route, to_array<int32_t>(std::move(orders), 3)));
+    batches.append(nb::make_tuple(
+        ticket, route, nb::bytes(orders.data(), orders.size() * sizeof orders[0]), bytes, zeros));
   }
   return batches;
 }

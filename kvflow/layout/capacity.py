@@ -53,7 +53,10 @@ class Capacity:
                 reach = self.chunk + self._extra
                 stretches.append((committed, prompt_length - 1, reach, prefill_end))
         encoded = self.encoded if encoded is None else encoded
-        return [kind.pages_needed(self._block, end, stretches, encoded) for kind in self._kinds]
+        pages = []
+        for kind in self._kinds:
+            pages.append(kind.pages_needed(self._block, end, stretches, encoded))
+        return pages
 
     def slabs_for(self, pages: list[int]) -> int:
         return self.geometry.slabs_for(pages)

@@ -10,7 +10,16 @@ import attrs
 
 from kvflow._native.core import Outcome
 from kvflow.errors import OutOfPagesError, OverloadedError
-from kvflow.placement import IN_LINE, LOADING, LOOKING_UP, RESIDENT, RESTING, Place, Placements
+from kvflow.placement import (
+    IN_LINE,
+    LOADING,
+    LOOKING_UP,
+    ON_DEVICE,
+    RESIDENT,
+    RESTING,
+    Place,
+    Placements,
+)
 from kvflow.runtime.copies import Copies
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.line import Line
@@ -122,9 +131,11 @@ class Admission:
         if request.place in RESTING:
             self._spill.recall(request, place)
             return
-        self._newcomers.discard(request)
-        self._short.pop(request, None)
-        self.line.discard(request)
+        if request.place is not ON_DEVICE:
+            self._newcomers.discard(request)
+            self._short.pop(request, None)
+            if request.place is IN_LINE:
+                self.line.discard(request)
         self._placements.move(request, place)
 
     def place(self, request: Request) -> Outcome:
@@ -151,7 +162,7 @@ class Admission:
         try:
             self._spill.finish_host_spills()
             while (request := self.line.head) is not None and self.try_admit(request):
-                request.signal.notify()
+                request.notify()
         finally:
             self._pumping = False
 

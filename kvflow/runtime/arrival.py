@@ -25,7 +25,7 @@ from kvflow.runtime.progress import Clock, Progress
 from kvflow.runtime.request import FILL, HAND_OFF, Request
 from kvflow.runtime.room import Room
 from kvflow.runtime.tasks import Tasks, detach
-from kvflow.runtime.totals import UNCOUNTED, Totals
+from kvflow.runtime.totals import Totals
 
 _REMATCHES = 3  # After this many failed loads a request goes on with no hit.
 
@@ -94,7 +94,7 @@ class Arrivals:
                 request.sequence.publishing, request.stale = not request.unshared, False
         if request.place is LOOKING_UP:
             self._placements.move(request, READY)
-            request.signal.notify()
+            request.notify()
             self._progress.advance()  # Whoever called try_resume is watching for this.
 
     async def await_look_up(self, request: Request) -> None:
@@ -156,7 +156,7 @@ class Arrivals:
 
     async def bring_in(self, request: Request) -> None:
         """Await admission, and then the transfers that bring its pages to the device."""
-        books, sequence, admission = self._books, request.sequence, self._admission
+        admission = self._admission
         if request.place in RESTING:
             admission.withdraw(request, ON_DEVICE)
             return
@@ -164,9 +164,29 @@ class Arrivals:
             admission.expect(request)
             await self.await_look_up(request)
         if request.place is not LOADING and request.place is not IN_LINE:
-            check_live(request)
+            if request.ended:
+                raise Superseded
             admission.enter(request)
-        failures = 0
+        if (
+            request.reuse_limit is not None
+            and request.place is LOADING
+            and not (request.memory_hit or request.reused)
+            and (hit := self._books.arrive_at_once(request.sequence))
+        ):
+            request.reused = hit
+        else:
+            await self._await_pages(request)
+        if not request.admitted:
+            self._totals.count_admission(request)
+        if request.reuse_limit is not None:
+            self._totals.count_hit(request)
+            if self._has_stores:
+                self._offload.repair.note(request.sequence)
+        request.reuse_limit, request.admitted, request.memory_hit = None, True, 0
+        self._placements.move(request, ON_DEVICE)
+
+    async def _await_pages(self, request: Request) -> None:
+        books, sequence, failures = self._books, request.sequence, 0
         while True:
             if request.place is IN_LINE:
                 await self._await_turn(request)
@@ -182,22 +202,14 @@ class Arrivals:
             failures += 1
             self.match_again(request, request.reuse_limit if failures < _REMATCHES else 0)
         books.arrive(sequence, request.origin is not FILL)
-        if not request.admitted:
-            self._totals.count_admission(request)
-        if request.reuse_limit is not None:
-            self._totals.count_hit(request)
-            if self._has_stores:
-                self._offload.repair.note(sequence)
-        request.reuse_limit, request.admitted, request.memory_hit = None, True, 0
-        self._placements.move(request, ON_DEVICE)
 
     async def _until(self, request: Request, condition: Callable[[], bool]) -> None:
         await detach()
         while not condition():
-            await request.signal.wait()
+            await request.changed()
 
     async def _await_turn(self, request: Request) -> None:
-        counted, started = request.origin not in UNCOUNTED, self._clock.now()
+        counted, started = request.counted, self._clock.now()
         self._totals.waits += counted
         await self._until(request, lambda: request.place is not IN_LINE)
         self._totals.wait_seconds += (self._clock.now() - started) * counted

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 
 import attrs
-import numpy as np
 
 from kvflow.devices.device import Route, Stream
 from kvflow.errors import DeviceError
@@ -36,8 +35,8 @@ class Copies:
         self, room: Room, shard: Shard, gate: Gate, clock: Clock, progress: Progress
     ) -> None:
         self._books, self._shard, self._gate = room.books, shard, gate
-        self._page_bytes = np.array(room.page_bytes)
         self._clock, self._progress = clock, progress
+        self._has_streams = shard.has_streams
         self._ends: dict[int, Signal] = defaultdict(Signal)
         self.traffic = [Traffic(route.name.lower()) for route in Route]
         self._zeroing = Traffic("zeros")
@@ -52,9 +51,8 @@ class Copies:
             return False
         ended = False
         while orders := books.take_orders():
-            for ticket, number, moves in orders:
-                route, size = _ROUTES[number], int(self._page_bytes[moves[:, 0]].sum())
-                traffic = self._zeroing if moves[0, 1] < 0 else self.traffic[route]
+            for ticket, number, moves, size, zeros in orders:
+                route, traffic = _ROUTES[number], self._zeroing if zeros else self.traffic[number]
                 account = partial(self._account, ticket, traffic, size, self._clock.now())
                 try:
                     if self._shard.copy(route, moves, partial(self._copied, account)):
@@ -91,7 +89,9 @@ class Copies:
 
         Without it no page could safely be used again, so a failure here is the manager's end.
         """
+        return self._fence(stream) if self._has_streams else 0
 
+    def _fence(self, stream: Stream) -> int:
         def passed(error: DeviceError | None) -> None:
             if error is not None:
                 self._gate.fail(error)

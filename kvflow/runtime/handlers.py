@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterator
 
 from kvflow.errors import DeviceError, InvalidArgumentError, KVFlowError
-from kvflow.lifecycle import TRIGGERS, State
+from kvflow.lifecycle import MOVES, TRIGGERS, State
 from kvflow.log import log, tracing
 from kvflow.placement import DRAINING, GONE, ON_DEVICE, PARKED, Placements
 from kvflow.runtime.admission import Admission
@@ -20,13 +20,13 @@ from kvflow.runtime.copies import Copies
 from kvflow.runtime.gate import Gate, fresh_copy
 from kvflow.runtime.offload import Offload
 from kvflow.runtime.progress import Clock, Progress
-from kvflow.runtime.request import Request
+from kvflow.runtime.request import HISTORY, Request
 from kvflow.runtime.room import Room
 from kvflow.runtime.spill import Spill
 from kvflow.runtime.tasks import Tasks, detach
-from kvflow.runtime.totals import UNCOUNTED, Totals
+from kvflow.runtime.totals import Totals
 
-_SUSPENDED = State.SUSPENDED  # Looked up once, as DONE is.
+_SUSPENDED, _PREFILL = State.SUSPENDED, State.PREFILL  # Looked up once, as DONE is.
 
 
 class Handlers:
@@ -58,9 +58,19 @@ class Handlers:
     def fire(self, request: Request, event: str) -> None:
         """Make a transition, or start it if its handler must wait."""
         request.check_event(event)
-        request.pending = event
         request.sequence.running = False
         self._tasks.run(self._transit(request, event))
+
+    def resume_new(self, request: Request) -> None:
+        """The same, for one that has only just been made."""
+        self._tasks.run(self._transit(request, "resume"))
+
+    def complete_prompt(self, request: Request) -> None:
+        """Its handler never waits, and only under a window does it free any room."""
+        if request.state is _PREFILL and not request.pending:
+            self._tasks.run(TRIGGERS["prompt_committed"](request, self))
+            if self._has_window or self._progress.watchers:
+                self._progress.advance()
 
     def end(self, request: Request, event: str, error: KVFlowError | None = None) -> None:
         """Finish, fail or cancel. The state is draining or released when this returns."""
@@ -86,9 +96,10 @@ class Handlers:
         """The device has stopped, so those still draining have nothing left to wait for."""
         self._sweeping = True
         for request in list(self._placements):
-            self._tasks.run(self._release(request))
+            self._tasks.run(self._drain(request, None))
 
     async def _transit(self, request: Request, event: str) -> None:
+        request.pending = event
         try:
             await TRIGGERS[event](request, self)
         except Superseded:
@@ -98,36 +109,32 @@ class Handlers:
             return
         request.pending = None
         request.sequence.running = request.state is not _SUSPENDED
-        request.signal.notify()
+        if request.signal:
+            request.signal.notify()
         self._progress.advance()
 
-    async def _drain(self, request: Request, event: str) -> None:
-        await TRIGGERS[event](request, self)
-        if self._books.busy(request.sequence):
-            self._spill.expect(request)
-            request.signal.notify()
-            self._progress.advance()
-        await self._release(request)
-
-    async def _release(self, request: Request) -> None:
+    async def _drain(self, request: Request, event: str | None) -> None:
+        """Without an `event`, it is draining already."""
+        if event:
+            await TRIGGERS[event](request, self)
         request.pending = "drained"
         await TRIGGERS["drained"](request, self)
         request.pending = None
-        request.signal.notify()
+        if request.signal:
+            request.signal.notify()
         self._progress.advance()
 
-    def moved(self, request: Request, event: str, source: State) -> None:
-        edge = source, event, request.state
-        request.history.append((self._clock.now(), edge))
-        if request.origin not in UNCOUNTED:
-            self._totals.transitions[edge] += 1
+    def moved(self, request: Request, move: int) -> None:
+        request.history.append((self._clock.now(), move))
+        self._totals.moves[move] += request.counted
         if tracing():
+            source, event, destination = map(str, MOVES[move])
             log.debug(
                 "transition",
                 request_id=request.id,
                 trigger=event,
-                source=source.value,
-                destination=request.state.value,
+                source=source,
+                destination=destination,
             )
 
     # Waiting, in a caller's task.
@@ -147,13 +154,13 @@ class Handlers:
         if request.pending:
             with self.cancelling(request):
                 while request.pending and not request.ended:
-                    await request.signal.wait()
+                    await request.changed()
         if request.ended:
             raise fresh_copy(request.error) if request.error else request.refusal(event)
 
     async def await_release(self, request: Request) -> None:
         while request.pending:
-            await request.signal.wait()
+            await request.changed()
 
     # The handlers. `bring_in` has a module of its own.
 
@@ -164,6 +171,7 @@ class Handlers:
 
     async def park(self, request: Request) -> None:
         """Await the caller's last forward pass. Its bytes move once the room is wanted."""
+        del request.history[:-HISTORY]  # Only suspending lets it grow.
         self._fence(request)
         await self._await_transfers(request)
         check_live(request)
@@ -184,8 +192,11 @@ class Handlers:
         """Await its own transfers and forward passes, then give everything back."""
         sequence = request.sequence
         if self._books.busy(sequence) and not self._sweeping:
+            self._spill.expect(request)
+            request.notify()
+            self._progress.advance()
             await self._await_transfers(request)
-        _, (source, event, _) = request.history[-1]
+        source, event, _ = MOVES[request.history[-1][1]]
         pages = sum(sequence.held()) if event == "fail" else 0
         now = self._clock.tell_books()
         if self._offload.traits:

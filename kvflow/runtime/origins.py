@@ -21,10 +21,19 @@ from kvflow.runtime.gate import Gate
 from kvflow.runtime.generations import Generations
 from kvflow.runtime.handlers import Handlers
 from kvflow.runtime.offload import Offload, Parcel
-from kvflow.runtime.request import FILL, FORK, HAND_OFF, PREFETCH, WARM_UP, Origin, Request
+from kvflow.runtime.request import (
+    FILL,
+    FORK,
+    HAND_OFF,
+    PREFETCH,
+    UNCOUNTED,
+    WARM_UP,
+    Origin,
+    Request,
+)
 from kvflow.runtime.room import DONE, Room
 from kvflow.runtime.tasks import Tasks
-from kvflow.runtime.totals import UNCOUNTED, Totals
+from kvflow.runtime.totals import Totals
 
 Salt = str | bytes | None
 
@@ -88,12 +97,12 @@ class Origins:
         request_id: str | None = None,
         step: int | None = None,
     ) -> Request:
-        room, rows, number = self._room, core.Rows([sequence]), next(self._numbers)
+        room, number, counted = self._room, next(self._numbers), origin not in UNCOUNTED
         request = Request(
-            room, sequence, rows, origin, number, request_id, room.config.stream, step
+            room, sequence, origin, number, request_id, room.config.stream, step, counted
         )
         self._placements.add(request)
-        self._totals.created += origin not in UNCOUNTED
+        self._totals.created += counted
         return request
 
     # Hand-offs.

@@ -12,24 +12,26 @@ from kvflow.runtime.tasks import Signal
 
 
 class Clock:
-    """The event loop's time. The books have no clock, and are told it."""
+    """The event loop's time. The books know only what they were last told of it."""
 
     def __init__(self, books: core.Books) -> None:
         self._books = books
         self.now: Callable[[], float] = time.monotonic
-        self._epoch = 0.0
+        self.tell_books: Callable[[], float] = books.read_clock
+        """Returns the time too."""
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()
-        stock = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
-        self.now = time.monotonic if stock else loop.time  # The same, less a Python call.
-        self._epoch = self.now()
+        # The stock loop's clock can be read with no Python call.
+        if getattr(loop.time, "__func__", None) is not asyncio.BaseEventLoop.time:
+            self.now, self.tell_books = loop.time, self._tell_books
+        self._books.epoch = self.now()
         self.wall_epoch = time.time()
         """The Unix time at which the books' time began."""
 
-    def tell_books(self) -> float:
+    def _tell_books(self) -> float:
         now = self.now()
-        self._books.now = now - self._epoch
+        self._books.now = now - self._books.epoch
         return now
 
 

@@ -128,6 +128,7 @@ class RankedStores:
 
 class RankedShard:
     name = "ranks"
+    has_streams = True
 
     def __init__(self, room: Room, dispatcher: Dispatcher, traits: Sequence[Traits]) -> None:
         self.room, self._dispatcher = room, dispatcher
@@ -152,7 +153,7 @@ class RankedShard:
     async def change_revision(self) -> None:
         self._dispatcher.send(None, "revise", self.room.config.model.revision)
 
-    def copy(self, route: Route, moves: NDArray[np.int32], done: Done) -> bool:
+    def copy(self, route: Route, moves: bytes, done: Done) -> bool:
         number = self._dispatcher.expect(lambda results: done(_first_error(results)))
         self._dispatcher.send(number, "copy", int(route), moves)
         return True

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections import deque
-from functools import partial
+from collections.abc import Awaitable
 from typing import NamedTuple
 
 import attrs
@@ -20,7 +19,7 @@ from kvflow.runtime.offload import Parcel
 from kvflow.runtime.room import Room
 from kvflow.runtime.tasks import Signal
 
-_HISTORY = 32
+HISTORY = 32
 
 
 class Origin(enum.Enum):
@@ -37,6 +36,9 @@ class Origin(enum.Enum):
 
 MATCH, RESTART, FILL, HAND_OFF, FORK, WARM_UP, PREFETCH = Origin
 
+UNCOUNTED = (WARM_UP, PREFETCH)
+"""The origins of requests that show only as pages."""
+
 
 class Transition(NamedTuple):
     """One move of a cache, at the event loop's time."""
@@ -51,13 +53,13 @@ class Transition(NamedTuple):
 class Request:
     room: Room
     sequence: core.Sequence
-    rows: core.Rows
     origin: Origin
     number: int
     request_id: str | None
     stream: Stream
     step: int | None
     """The largest reserve that it is promised after its prompt."""
+    counted: bool
 
     state: State = lifecycle.INITIAL
     pending: str | None = None
@@ -66,10 +68,10 @@ class Request:
     error: KVFlowError | None = None
     cause: str = ""
     """The type of the caller's exception that ended it."""
-    signal: Signal = attrs.Factory(Signal)
-    history: deque[tuple[float, tuple[State, str, State]]] = attrs.Factory(
-        partial(deque, (), _HISTORY)
-    )
+    signal: Signal | None = None
+    """Made for the first who waits for it to change."""
+    history: list[tuple[float, int]] = attrs.Factory(list)
+    """Times, and numbers of `lifecycle.MOVES`."""
 
     place: Place = NEW
     admitted: bool = False
@@ -93,6 +95,14 @@ class Request:
     @property
     def id(self) -> str:
         return f"request-{self.number}" if self.request_id is None else self.request_id
+
+    def changed(self) -> Awaitable[None]:
+        self.signal = self.signal or Signal()
+        return self.signal.wait()
+
+    def notify(self) -> None:
+        if self.signal:
+            self.signal.notify()
 
     def unshare(self) -> None:
         self.unshared, self.sequence.publishing = True, False

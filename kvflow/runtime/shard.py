@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import anyio
 import numpy as np
-from numpy.typing import NDArray
 
 from kvflow.config import Config
+from kvflow.devices.cpu import CpuDevice
 from kvflow.devices.device import ArrayView, Device, Done, Memory, Mirror, Route, Stream
+from kvflow.devices.meta import MetaDevice
 from kvflow.devices.selection import select_device
 from kvflow.devices.zeros import Zeros
 from kvflow.errors import DeviceError, InvalidArgumentError, InvalidStateError
@@ -36,6 +37,8 @@ class LocalShard:
         named = tensors.device if tensors and config.device == "auto" else config.device
         self._device: Device = select_device(named) if isinstance(named, str) else named
         self.name = self._device.name
+        self.has_streams = type(self._device) not in (CpuDevice, MetaDevice)
+        """Whether a forward pass can outlast its call, so that a fence may have to wait."""
         self._memories: dict[int, Memory] = {}
         self._maps: dict[int, PageMap] = {}
         if tensors:
@@ -106,10 +109,11 @@ class LocalShard:
     async def change_revision(self) -> None:
         await self.stores.switch(self.room.layout.identity)
 
-    def copy(self, route: Route, moves: NDArray[np.int32], done: Done) -> bool:
-        """As `Device.copy`, for rows of group, source slot and destination slot. -1 is zeros."""
+    def copy(self, route: Route, packed: bytes, done: Done) -> bool:
+        """As `Device.copy`, for int32 rows of group, source and destination slot. -1 is zeros."""
         if self.name == "meta":
             return False
+        moves = np.frombuffer(packed, np.int32).reshape(-1, 3)
         device, sources, targets = self._maps[DEVICE], moves[:, :2], moves[:, ::2]
         if route is Route.DEVICE_TO_HOST:
             spans = device.spans(sources, self._maps[HOST].addresses(targets))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,18 +55,45 @@ class Steps:
         sequence = request.sequence
         return self._shard.byte_ranges(self._books.own_slots(sequence, b"", sequence.committed)[1])
 
-    def try_reserve(self, requests: Requests, rows: core.Rows, counts: Any) -> Outcome:
+    def reserve(self, requests: Requests, rows: core.Rows, counts: Any) -> Outcome:
+        """One attempt."""
         self._gate.check_thread()
-        check_running(requests, rows, "reserve for")
+        if rows.first_not_running() >= 0:
+            check_running(requests, rows, "reserve for")
         self._clock.tell_books()
         outcome = self._books.reserve(rows, counts)
         if outcome is DONE:
             self._copies.flush()
         return outcome
 
-    async def reserve_slowly(self, requests: Requests, rows: core.Rows, counts: Any) -> None:
-        attempt = partial(self.try_reserve, requests, rows, counts)
+    def reserve_one(self, request: Request, count: Any) -> Outcome:
+        self._gate.check_thread()
+        if not request.sequence.running:
+            raise request.refusal("reserve for")
+        self._clock.tell_books()
+        outcome = self._books.reserve_one(request.sequence, count)
+        if outcome is DONE:
+            self._copies.flush()
+        return outcome
+
+    async def reserve_slowly(self, attempt: Callable[[], Outcome]) -> None:
         await self._admission.get_room(attempt, "this reserve")
+
+    def commit_one(self, request: Request, tokens: Any, stream: Stream, publish: bool) -> None:
+        self._gate.check_thread()
+        if not request.sequence.running:
+            raise request.refusal("commit to")
+        fence = self._copies.fence(
+            request.stream if stream is None else self.checked_stream(stream)
+        )
+        completes = self._books.commit_one(request.sequence, tokens, fence, publish)
+        if stream is not None:
+            self.use_stream(request, stream)
+        if not publish:
+            request.unshare()
+        self._copies.flush()
+        if completes:
+            self._handlers.complete_prompt(request)
 
     def commit(
         self, rows: core.Rows, tokens: Any, counts: Any, stream: Stream, publish: bool
@@ -87,8 +113,7 @@ class Steps:
                 request.unshare()
         self._copies.flush()
         for row in prompts_done:
-            if not requests[row].ended:
-                self._handlers.fire(requests[row], "prompt_committed")
+            self._handlers.complete_prompt(requests[row])
 
     def supply(self, rows: core.Rows, starts: Any, counts: Any, tokens: Any) -> None:
         self._gate.check_thread()

@@ -48,7 +48,7 @@ def computed(books, tokens, fence=0):
     sequence = admitted(books, tokens)
     rows, rest = core.Rows([sequence]), tokens[sequence.committed :]
     done(books, lambda: books.reserve(rows, len(rest)))
-    books.commit(rows, rest, None, fence, True)
+    books.commit_one(sequence, rest, fence, True)
     end_copies(books)
     return sequence
 
@@ -111,6 +111,7 @@ def test_pages_that_go_with_an_evicted_state_count_as_evicted():
         assert books.usage(DEVICE, 0)[0] + evictions(books, DEVICE) == 3 * (first // 100 + 1)
     before = evictions(books, DEVICE)
     books.clear()
+    assert books.sweep(1000)
     assert evictions(books, DEVICE) == before > 0
 
 
@@ -128,6 +129,7 @@ def test_pages_that_leave_memory_unwritten_are_counted():
         serve(books, first, 16)
     assert books.skipped_writes == 4
     books.clear()
+    assert books.sweep(1000)
     assert books.skipped_writes == 4
 
 
@@ -150,6 +152,7 @@ def test_a_slot_that_changes_group_is_ordered_zeroed_before_a_reserve_gets_it():
     first = [books.page_table(sequence, group)[0] for group in (0, 1)]
     books.release(sequence)
     books.clear()
+    assert books.sweep(1000)
     sequence = computed(books, [2])
     assert [books.page_table(sequence, group)[0] for group in (0, 1)] == first
 
@@ -158,8 +161,8 @@ def test_a_slot_that_changes_group_is_ordered_zeroed_before_a_reserve_gets_it():
     for reader in readers[1:]:
         books.release(reader)
     assert books.reserve(core.Rows(readers[:1]), 1) is core.Outcome.BUSY
-    [(ticket, route, orders)] = books.take_orders()
-    assert (route, orders.tolist()) == (0, [[0, -1, 3]])
+    [(ticket, route, moves, _, zeros)] = books.take_orders()
+    assert (route, memoryview(moves).cast("i").tolist(), zeros) == (0, [0, -1, 3], True)
     books.finish(ticket, True)
     assert books.reserve(core.Rows(readers[:1]), 1) is DONE
 

@@ -238,10 +238,10 @@ async def test_it_can_connect_and_records_nothing_once_the_router_has_left(new_r
     async with new_manager() as manager, zeromq.publish(manager, endpoint, connect=True):
         await serve(manager, [1] * 9)
         await router.read_until(held_by(manager))
-        assert manager._room.books.all_blocks()
+        assert manager._events._streams
         router.socket.close()
         with anyio.fail_after(20):
-            while manager._room.books.all_blocks():
+            while manager._events._streams:
                 await asyncio.sleep(0.01)
 
 
@@ -302,7 +302,7 @@ async def test_a_cancelled_publisher_frees_its_address_and_its_stream(new_router
         await router.read_until(held_by(manager))
         (scope if by_scope else task).cancel()
         await asyncio.wait([task])
-        assert not manager._room.books.all_blocks()
+        assert not manager._events._streams
         await router.read_until({})
         async with zeromq.publish(manager, endpoint.result()):
             await router.read_until(held_by(manager))

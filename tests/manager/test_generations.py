@@ -219,3 +219,32 @@ async def test_a_cancelled_hand_off_leaves_nothing_in_the_store(store):
         await asyncio.sleep(0.05)
         await manager.settle()
         assert store.pinned_keys == []
+
+
+@pytest.mark.parametrize("host_pages", [0, 4000])
+async def test_requests_go_on_while_a_large_clear_is_swept(host_pages):
+    prompts = [prompt(number, 2000) for number in range(12)]
+    config = config_of(block=1, pages=25_000, host_pages=host_pages, device="meta")
+    async with checked_manager(config) as manager:
+
+        async def serve(tokens):
+            async with manager.request(tokens) as cache:
+                await cache.reserve(len(tokens) - cache.reused_tokens)
+                await cache.commit(tokens[cache.reused_tokens :])
+            return cache.reused_tokens
+
+        for tokens in prompts:
+            await serve(tokens)
+        with manager.events() as events:
+            clearing = asyncio.create_task(manager.clear())
+            await asyncio.sleep(0)
+            assert manager.stats().tiers["device"].pages > 0, "it was all done in one turn"
+            assert events.snapshot() == []
+            for tokens in prompts[:8]:
+                assert await serve(tokens) == 0
+                manager.audit()
+            await clearing
+            heard = [events.receive_nowait() for _ in range(8)]
+            assert [list(event.tokens) for event in heard] == prompts[:8]
+        assert manager.stats().tiers["device"].pages == 8 * 2000
+        assert [await manager.probe(tokens) for tokens in prompts] == [1999] * 8 + [0] * 4

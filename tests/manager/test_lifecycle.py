@@ -107,8 +107,8 @@ class Probe:
     def prompt_remains(self):
         return True
 
-    def moved(self, request, event, source):
-        self.moves.append((source, event, self.state))
+    def moved(self, request, move):
+        self.moves.append(lifecycle.MOVES[move])
 
     def __getattr__(self, name):
         return self.handler or (lambda _: asyncio.sleep(0))
@@ -122,6 +122,7 @@ async def test_the_machine_takes_exactly_the_edges_of_the_table(state, event):
     if edges:
         await lifecycle.TRIGGERS[event](probe, probe)
         assert probe.moves == [(state, event, edges[0].destination)]
+        assert probe.state == edges[0].destination
     else:
         with pytest.raises(kvflow.InvalidStateError, match=f"{event} .* state {state}"):
             await lifecycle.TRIGGERS[event](probe, probe)

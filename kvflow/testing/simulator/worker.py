@@ -56,6 +56,8 @@ class Worker:
         else:
             self.devices = [StreamDevice()]
             self.manager = CheckedManager(attrs.evolve(config, device=self.devices[0]), self.stores)
+        if config.tokens_per_block % 2 == 0:  # So that even a small clear takes many turns.
+            self.manager._sweeper.pages_per_turn = 2
         for device in self.devices:
             device.late = world.chance(0.7)
         self.floor = 0

@@ -1,4 +1,4 @@
-// A value for each id, zero at first. It takes no memory until it is used.
+// A value for each id, the default at first. It takes no memory until it is used.
 #pragma once
 
 #include <algorithm>
