@@ -49,8 +49,10 @@ class _Content(io.RawIOBase):
         try:
             return int(self._data.readinto1(buffer))
         except Exception as error:
-            cause = f"{self._name} is damaged, or a cut-off gzip, bzip2, xz or zstd file ({error})"
-            raise ConfigError(cause) from error
+            raise ConfigError(
+                f"{self._name} is a damaged or cut-off gzip, bzip2, xz or zstd file ({error}); "
+                "copy it again or, if it is text that only begins like one, add a blank first line"
+            ) from error
 
 
 @contextlib.contextmanager
@@ -69,6 +71,11 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[TextFile]:
                 yield TextFile(name, text, stored, size)
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror or error}") from error
+
+
+def begins(text: str) -> str:
+    """The start of a file that is not what was asked for, which often shows what it is."""
+    return f"it begins {quoted(text.lstrip()[:100])}"
 
 
 def quoted(value: object) -> str:

@@ -218,7 +218,7 @@ def test_what_is_not_understood_is_refused_by_name(change, cause, tmp_path):
         (b"[" * 100_000, "nested"),
         (gzip.compress(TEXT.encode())[:-20], "cut-off gzip"),
         (gzip.compress(b" " * (MAX_CONFIG_CHARACTERS + 1), 1), "more than"),
-        (b"GGUF\x03", "not valid JSON"),
+        (b"GGUF\x03", "not JSON: it begins 'GGUF.*not weights"),
     ],
     ids=range(7),
 )

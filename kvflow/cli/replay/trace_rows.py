@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from kvflow.textfile import TextFile, quoted
+from kvflow.textfile import TextFile, begins, quoted
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_CONVERSATION_CHARACTERS = 2**29
@@ -120,13 +120,14 @@ def _header(text: str) -> tuple[list[str], str] | None:
 def _whole_line(file: TextFile, line: int, start: str = "") -> str:
     text = start if start.endswith("\n") else start + file.text.readline(MAX_LINE_CHARACTERS + 1)
     if len(text) > MAX_LINE_CHARACTERS:
-        raise file.error(line, f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
+        cause = f"the line is longer than {MAX_LINE_CHARACTERS:,} characters"
+        raise file.error(line, f"{cause}, and {begins(text)}")
     return text
 
 
 def read_rows(file: TextFile) -> Iterator[Row]:
     """The file's rows. The first line that is JSON or a header decides its format."""
-    line = titles = 0
+    line, titles, first = 0, 0, ""
     while titles <= MAX_TITLE_LINES and (text := file.text.readline(_CHUNK)):
         line += 1
         if _JSON_START.match(text):
@@ -137,9 +138,14 @@ def read_rows(file: TextFile) -> Iterator[Row]:
         if header := _header(text):
             return _table_rows(file, line, *header)
         titles += bool(text.strip())
+        first = first or text.strip()
     if not titles:
         return iter(())
-    raise file.error(1, f"this is not a trace; give {_FORMATS}")
+    raise file.error(
+        1,
+        f"this is not a trace: {begins(first)}; give {_FORMATS}. Save a spreadsheet or a Parquet "
+        "file as CSV, unpack a zip archive, and for a Git LFS pointer run `git lfs pull`",
+    )
 
 
 def _table_rows(file: TextFile, line: int, header: list[str], separator: str) -> Iterator[Row]:

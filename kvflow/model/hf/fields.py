@@ -15,12 +15,16 @@ from typing import Any, Protocol
 import attrs
 
 from kvflow.errors import ConfigError
-from kvflow.textfile import open_text, quoted
+from kvflow.textfile import begins, open_text, quoted
 
 MAX_CONFIG_CHARACTERS = 2**24
 _MAX_DEPTH = 32
 _MAX_EXTENT = 2**24
 
+_THE_FILE_ITSELF = (
+    "give the model's config.json itself, not weights (GGUF, safetensors), a zip archive or a "
+    "Git LFS pointer (run `git lfs pull`)"
+)
 _WORDS = {"true": True, "false": False, "null": None}
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d{0,30})?(e[-+]?\d{1,3})?|inf|infinity)", re.ASCII)
 _REMARK = re.compile(r"^[ \t]*(//|#|```).*", re.MULTILINE)
@@ -208,7 +212,7 @@ def _read(path: Path) -> str:
     if len(text) > MAX_CONFIG_CHARACTERS:
         raise ConfigError(
             f"{path} has more than {MAX_CONFIG_CHARACTERS:,} characters, which no model config "
-            "has; give the model's config.json"
+            f"has, and {begins(text)}; {_THE_FILE_ITSELF}"
         )
     if not text.strip():
         raise ConfigError(f"{path} is empty; give the model's config.json")
@@ -233,6 +237,8 @@ def load(source: Source) -> Fields:
     try:
         values = _plain(json.loads(text, object_pairs_hook=_unique) if values is None else values)
     except json.JSONDecodeError as error:
+        if not text[: error.pos].strip():
+            raise ConfigError(f"{origin} is not JSON: {begins(text)}; {_THE_FILE_ITSELF}") from None
         raise ConfigError(
             f"{origin}, line {error.lineno}: not valid JSON at column {error.colno}: {error.msg}; "
             "give the model's config.json"
