@@ -230,7 +230,7 @@ def second(**change):
         (conversation(7), "must be an object"),
         (LINES + conversation(call(0, [1])), "line 3: .*unlike the first"),
     ],
-    ids=range(32),
+    ids=range(33),
 )
 def test_a_bad_trace_gives_the_file_line_and_cause(read, content, cause):
     with pytest.raises(ConfigError, match=rf"trace\.txt.*{cause}"):

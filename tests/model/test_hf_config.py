@@ -74,6 +74,17 @@ def test_a_family_in_no_table_is_read_from_the_common_fields():
     )
 
 
+def test_minimax_m3_is_read_under_each_name_unless_its_index_has_values():
+    sparse = {"sparse_attention_freq": [0, 1], "sparse_index_dim": 16}
+    text = SMALL | {"sliding_window": None, "head_dim": 8, "sparse_attention_config": sparse}
+    nested = {"model_type": "minimax_m3_vl", "text_config": text | {"model_type": None}}
+    for config in (nested, text | {"model_type": "minimax_m3"}):
+        assert [layer.bytes_per_token for layer in read(config).layers] == [64, 96]
+    sparse["sparse_disable_index_value"] = [0, 0]
+    with pytest.raises(ConfigError, match="sparse_disable_index_value, layer 1"):
+        read(nested)
+
+
 def test_default_names_are_those_that_stored_pages_have():
     assert read(SMALL).name == "mistral-37030a8141ef7264"
     assert read(HYBRID).name == "qwen3_5_text-44daf3cad87ef6f0"

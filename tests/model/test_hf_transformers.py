@@ -32,6 +32,7 @@ GENERATORS = sorted(
     {name for task in TASKS for name in getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES")}
 )
 MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
+DEEPSEEK_V4 = Path(__file__).parents[3] / "shared/data/configs/DeepSeek-V4-Flash.json"
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "layers")
 LAYER_COUNTS += ("encoder_layers", "decoder_layers", "num_decoder_layers", "num_encoder_layers")
 SHAPING = re.compile(r"head|window|_types?$|kv|index_|conv|state$|^(linear|mamba|num_d|is_enc)")
@@ -239,6 +240,10 @@ def test_each_generating_family_is_read_or_refused_in_the_manual(family):
     else:
         assert text.model_type in KNOWN
         assert read(config).layers == read(text).layers
+        if text.model_type.startswith(f"{family}_text") and "text_config" in config.sub_configs:
+            nameless = config.to_dict()
+            del nameless["text_config"]["model_type"]
+            assert read(nameless).layers == read(text).layers
 
 
 @pytest.mark.parametrize(
@@ -277,6 +282,20 @@ def test_spec_matches_the_cache_that_transformers_builds(family, changes):
         if mode == "reuse":
             assert config.kv_sharing_modes[owner := spec.layers[number].layer] == "store"
             assert config.layer_types[owner] == config.layer_types[number]
+
+
+@pytest.mark.skipif(not DEEPSEEK_V4.exists(), reason="the published configs are not here")
+def test_deepseek_v4_flash_matches_the_cache_that_transformers_builds():
+    given = json.loads(DEEPSEEK_V4.read_text()) | {"quantization_config": None}
+    ratios, spec = given["compress_ratios"], read(DEEPSEEK_V4)
+    parts = hf_state_parts(DEEPSEEK_V4)
+    first = given | {"num_hidden_layers": 4, "compress_ratios": ratios[:4]}  # Each type of layer.
+    output, _ = run(config_class("deepseek_v4").from_dict(first))
+    theirs = dict(zip(ratios, output.past_key_values.layers, strict=False))
+    assert len(spec.layers) == 43
+    for number, ours in enumerate(spec.layers):
+        check_layer(ours, theirs[ratios[number]], None, parts.get(number, ()))
+    assert read(given | {"model_type": "deepseek_ref"}).layers == spec.layers
 
 
 @pytest.mark.parametrize("family", KNOWN)

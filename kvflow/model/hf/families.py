@@ -383,7 +383,9 @@ FAMILIES: Mapping[str, Family] = {
     "inkling2_loop_text": _INKLING.but(
         passes=quirks.loops(quirks.inkling_core, "loop_num_passes"), harmless=("loop_gate_rank",)
     ),
-    "kimi_linear": _KIMI_DELTA.but(pattern=patterns.kimi_layers, harmless=("mla_use_nope",)),
+    "kimi_linear": _KIMI_DELTA.but(
+        pattern=patterns.kimi_layers, harmless=("mla_use_nope", "mla_use_output_gate")
+    ),
     "lara_mini": _LISTED_WIDE.but(state=states.gated_delta),
     "lfm2": _LFM.but(pattern=patterns.lfm2_layers),
     "lfm2_moe": _LFM,
@@ -413,6 +415,8 @@ FAMILIES: Mapping[str, Family] = {
     "zaya": _LISTED_WIDE.listing(HYBRID, HYBRID_SLIDING).but(state=states.zaya),
 }
 
+# What some checkpoints call a family.
+OTHER_NAMES = {"deepseek_ref": "deepseek_v4", "minimax_m3": "minimax_m3_vl_text"}
 # Older files of these have the text model's fields at the top.
 FLAT = ("glm4v", "qwen2_5_vl", "qwen2_vl")
 # Any model with a `text_config` is read as that. In these it may omit its type and sizes.

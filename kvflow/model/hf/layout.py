@@ -11,7 +11,7 @@ from kvflow.errors import ConfigError
 from kvflow.model.counts import MAX_LAYERS, MAX_TOKENS
 from kvflow.model.dtypes import DTYPE_BITS, dtype_name
 from kvflow.model.hf import patterns
-from kvflow.model.hf.families import FAMILIES, FLAT, REFUSED, WRAPPERS
+from kvflow.model.hf.families import FAMILIES, FLAT, OTHER_NAMES, REFUSED, WRAPPERS
 from kvflow.model.hf.family import COMMON, Family
 from kvflow.model.hf.fields import Fields, Source, load
 from kvflow.model.hf.patterns import FULL, MLP, RECURRENT, SLIDING
@@ -145,13 +145,21 @@ def _text_model(top: Fields) -> tuple[list[Fields], Fields, str]:
         keys = [COMPOSITES[model_type]] if model_type in COMPOSITES else _TEXT_SECTIONS
         key = next((key for key in keys if fields.section(key).values), None)
         if key is None:
+            if model_type in OTHER_NAMES:
+                return wrappers, fields, OTHER_NAMES[model_type]
             if model_type in FLAT or not (model_type in WRAPPERS or model_type in COMPOSITES):
                 return wrappers, fields, WRAPPERS.get(model_type, model_type)
             raise fields.error("model_type", f"a {model_type} config needs its {keys[0]}")
         wrappers.append(fields)
         fields = fields.section(key)
-        model_type = fields.word("model_type") or WRAPPERS.get(model_type, "")
+        model_type = fields.word("model_type") or _implied_text_type(model_type)
     return wrappers, fields, model_type
+
+
+def _implied_text_type(wrapper: str) -> str:
+    """What transformers takes a text model for, if it does not say."""
+    names = (WRAPPERS.get(wrapper, ""), f"{wrapper}_text", f"{wrapper}_text_model")
+    return next((name for name in names if name in KNOWN), "")
 
 
 def _check_generates(top: Fields) -> None:

@@ -120,4 +120,8 @@ def minimax_m3_layers(fields: Fields, layer: int) -> str:
     nested = fields.section("sparse_attention_config")
     if nested.get("sparse_attention_freq") is None:
         return FULL
-    return INDEXED if nested.entry("sparse_attention_freq", layer) else FULL
+    if not nested.entry("sparse_attention_freq", layer):
+        return FULL
+    if nested.get(key := "sparse_disable_index_value") and not nested.entry(key, layer):
+        raise nested.error(key, f"with this {key}, layer {layer} keeps values that are not read")
+    return INDEXED
