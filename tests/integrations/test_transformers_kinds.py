@@ -23,7 +23,7 @@ MODELS = {
     "mimo_v2_flash": {"num_hidden_layers": 2, "head_dim": 24, "v_head_dim": 8},
     "falcon_h1": {"num_hidden_layers": 2, "mamba_d_ssm": 32, "mamba_d_state": 8},
     "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1]},
-    "qwen3_next": {"num_hidden_layers": 3, "head_dim": 16},
+    "qwen3_next": {"num_hidden_layers": 3, "head_dim": 16, "linear_num_value_heads": 2},
 }
 SEQ2SEQ = {
     "t5": {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 2},
@@ -120,6 +120,38 @@ async def test_rejected_drafts_leave_no_trace_in_a_recurrent_state(tmp_path):
                     assert later.reused_tokens == len(row) - 1
                     logits = await paged.extend(later, row[-1:])
                     assert_close(logits, generated(model, row, 1)[1][0])
+
+
+@pytest.mark.parametrize("host_size", [0, "2MiB"])
+async def test_a_scheduler_that_drafts_and_preempts_gives_generates_tokens(host_size):
+    model = tiny_model("qwen3_next", **MODELS["qwen3_next"])
+    prompts = [text(3 + n, n) for n in range(3)]
+    settings = {"admission": "max_utilization", "device_size": "32KiB", "draft_tokens": 2}
+    async with (
+        serving(model, host_size=host_size, **settings) as (paged, manager),
+        kvflow.Scheduler(manager) as scheduler,
+    ):
+        truths = {
+            scheduler.submit(prompt, max_new_tokens=18): generated(model, prompt, 21)[0]
+            for prompt in prompts
+        }
+        while scheduler.stats().finished < len(prompts):
+            step = await scheduler.next_step()
+            logits = await paged.forward(step.batch, step.tokens, all_logits=True)
+            chosen, fed, ends = logits.argmax(-1).tolist(), step.tokens, np.cumsum(step.counts)
+            sampled, accepted, drafts = [], [], []
+            for row in np.flatnonzero(step.samples):
+                first = at = ends[row] - 1 - step.draft_counts[row]
+                while at + 1 < ends[row] and fed[at + 1] == chosen[at]:
+                    at += 1
+                sampled.append(chosen[at])
+                accepted.append(at - first)
+                known = len(step.requests[row].tokens) + at - first + 1
+                guess = truths[step.requests[row]][known : known + 2]
+                drafts.append([(token + (known % 3 == n)) % 32 for n, token in enumerate(guess)])
+            await step.report(sampled, accepted=accepted, drafts=drafts)
+        assert scheduler.stats().suspensions if host_size else scheduler.stats().drops
+    assert all(one.tokens == truth[:18] for one, truth in truths.items())
 
 
 async def test_a_state_that_cannot_be_taken_back_is_never_used():

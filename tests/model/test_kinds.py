@@ -57,10 +57,11 @@ each_kind = pytest.mark.parametrize("name", MODELS)
 
 @each_kind
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
-@pytest.mark.parametrize("tier", ["device", "host", "disk"])
+@pytest.mark.parametrize("tier", ["device", "host", "disk", "remote"])
 async def test_a_prefix_comes_back_from_each_tier(name, layout, tier, tmp_path):
     host = {"host_pages": 2000, "pages": 120}  # Few enough that the other prompts push it out.
     lower = {"host": host, "disk": {"disk_path": tmp_path, "disk_size": "8MiB"}}
+    lower["remote"] = {"remote_url": tmp_path.as_uri()}
     config, scope = config_for(name, layout=layout, **lower.get(tier, {})), scope_for(name)
     async with checked_manager(config) as manager:
         engine = FakeEngine(manager)
@@ -68,9 +69,9 @@ async def test_a_prefix_comes_back_from_each_tier(name, layout, tier, tmp_path):
         for other in range(2, 42) if tier == "host" else ():
             await engine.serve(prompt(other, 48), **scope_for(name, str(other)))
             await idle(manager)
-        if tier != "disk":
+        if not (stored := tier in ("disk", "remote")):
             assert await engine.serve([*TOKENS[:24], 7], [8, 9], **scope) == 24
-    if tier == "disk":
+    if stored:
         async with checked_manager(config) as manager:
             assert await FakeEngine(manager).serve([*TOKENS[:24], 7], [8, 9], **scope) == 24
     # A hit at the very start of a chunk reads no page.
