@@ -23,10 +23,10 @@ Adaptive::Adaptive(PageDirectory& pages)
   shelves_[kRunning] = shelves_[kForgotten] = {};
 }
 
-int Adaptive::grade(const Run& run, float yield) const {
-  if (!history_.current(run)) return 1 + kBins - run.bin;
-  const float confidence = history_.model().confidence();
-  float worth = confidence ? history_.model().worth(run.traits, run.bin) + yield : kFirstWorth;
+int grade_of(const History& history, const Run& run, float yield) {
+  if (!history.current(run)) return 1 + kBins - run.bin;
+  const float confidence = history.model().confidence();
+  float worth = confidence ? history.model().worth(run.traits, run.bin) + yield : kFirstWorth;
   worth -= kDoubt * (1 - confidence) * run.bin;
   return std::clamp<int>(kGrades - 1 + kGradesPerOctave * worth, kBins + 2, kGrades - 1);
 }
@@ -49,7 +49,7 @@ void Adaptive::regrade(RunId run) {
   for (Tier tier : {kDevice, kHost}) {
     if (!shelf.pages[tier].empty()) unqueue(id, tier);
   }
-  shelf.grade = grade(history_[run], shelf.yield);
+  shelf.grade = grade_of(history_, history_[run], shelf.yield);
   for (Tier tier : {kDevice, kHost}) {
     if (!shelf.pages[tier].empty()) queue(id, tier);
   }

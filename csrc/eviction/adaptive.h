@@ -6,6 +6,11 @@
 
 namespace kvflow {
 
+constexpr int kGrades = 1024;
+
+// From 1 up, as the run is worth more. `yield` is log2 of the share of its bytes that count.
+int grade_of(const History& history, const Run& run, float yield);
+
 class Adaptive {
  public:
   explicit Adaptive(PageDirectory& pages);
@@ -25,7 +30,6 @@ class Adaptive {
   DiskLags disk;
 
  private:
-  static constexpr int kGrades = 1024;
   using ShelfId = uint32_t;
   // The pages that running requests have let go of go last, and those of forgotten runs first.
   static constexpr ShelfId kRunning = 0, kForgotten = 1;
@@ -45,7 +49,6 @@ class Adaptive {
 
   ShelfId& shelf_of(RunId run) { return shelf_ids_[run - history_.first()]; }
   ShelfId spare_shelf();
-  int grade(const Run& run, float yield) const;
   void queue(ShelfId id, Tier tier);
   void unqueue(ShelfId id, Tier tier);
   void regrade(RunId run);

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
 
-from kvflow.devices.device import Route, Spans
 from kvflow.errors import ConfigError
-from kvflow.stores.store import Numbers
+from kvflow.integrations.deployment import Rank
+from kvflow.integrations.vllm.messages import Integers
+from kvflow.layout.page_map import PageMap, Run, Slots
+from kvflow.stores.store import Mask
+
+_PAGE_ALIGNMENT = 128
 
 
 @attrs.frozen
@@ -29,6 +35,10 @@ class LayerTensor:
         extents = (self.shape[0] // blocks, *self.shape[1:])
         axes = zip(self.strides, extents, itertools.count())
         return sorted(axis for axis in axes if axis[1] > 1)
+
+    def order(self, blocks: int) -> list[tuple[int, int]]:
+        """The order of a block's bytes. It does not depend on the number of blocks."""
+        return [axis[1:] for axis in self.axes_in_block(blocks)]
 
     def block_bytes(self, blocks: int) -> int:
         return math.prod(self.shape) * self.item_bytes // blocks
@@ -49,24 +59,49 @@ class LayerTensor:
 
 
 class BlockMap:
-    """A page holds one block of every layer, in order, each with its bytes as they lie."""
+    """A page holds one block of each layer of a group, in order, with the bytes as they lie.
 
-    def __init__(self, layers: Sequence[LayerTensor], blocks: int) -> None:
-        runs: list[list[int]] = []
-        for address, stride, size in (run for layer in layers for run in layer.runs(blocks)):
-            if runs and runs[-1][1] == stride and runs[-1][0] + runs[-1][2] == address:
-                runs[-1][2] += size
-            else:
-                runs.append([address, stride, size])
-        self._addresses, self._strides, self._sizes = np.array(runs, np.uint64).T
-        self._offsets = np.cumsum(self._sizes) - self._sizes
-        self.page_bytes = int(self._sizes.sum())
-        self.layout = [[axis[1:] for axis in layer.axes_in_block(blocks)] for layer in layers]
-        """The order of a page's bytes. It does not depend on the number of blocks."""
+    `layers` is by group. A pipeline stage may have no layer of a group, and so none of its pages.
+    """
 
-    def spans(self, route: Route, block_ids: Sequence[int], pages: Numbers) -> Spans:
-        """The copies between these blocks and the pages at these host addresses."""
-        in_engine = self._addresses + np.array(block_ids, np.uint64)[:, None] * self._strides
-        in_pool = pages[:, None] + self._offsets
-        ends = (in_engine, in_pool) if route == Route.DEVICE_TO_HOST else (in_pool, in_engine)
-        return np.stack([*ends, np.broadcast_to(self._sizes, in_pool.shape)], -1).reshape(-1, 3)
+    def __init__(self, layers: Mapping[int, Sequence[LayerTensor]], blocks: int) -> None:
+        runs = {group: _runs(own, blocks) for group, own in layers.items() if own}
+        self.page_bytes = {
+            group: -(-(own[-1].offset + own[-1].size) // _PAGE_ALIGNMENT) * _PAGE_ALIGNMENT
+            for group, own in runs.items()
+        }
+        self.slot_bytes = max(self.page_bytes.values(), default=_PAGE_ALIGNMENT)
+        sizes = list(self.page_bytes.values())
+        self._indexes = np.full(max(layers) + 1, -1, np.int32)
+        self._indexes[list(runs)] = range(len(runs))
+        self.page_map = PageMap(list(runs.values()) or [[Run(0, 0, 0, 0)]], sizes or [0])
+        self.copies_per_page = max(
+            (len(self.page_map.ranges(np.array([[one, 0]], np.int32))) for one in range(len(runs))),
+            default=0,
+        )
+
+    def has(self, groups: Integers) -> Mask:
+        return self._indexes[groups] >= 0
+
+    def slots(self, groups: Integers, numbers: Integers) -> Slots:
+        """Blocks or host slots, as a page map takes them."""
+        return np.stack([self._indexes[groups], numbers], axis=1)
+
+    def host_map(self, address: int) -> PageMap:
+        """Any slot takes any group's page, as any block does in vLLM."""
+        sizes = list(self.page_bytes.values()) or [0]
+        return PageMap([[Run(address, self.slot_bytes, 0, size)] for size in sizes], sizes)
+
+    def namespace(self, identity: str, rank: Rank) -> bytes:
+        """Stored pages depend on every byte of this: see docs/formats.md."""
+        page = [[self.slot_bytes // 8], "uint8", None, 0, []]
+        fields = [1, 8, "NHD", [[identity, "", f"{rank.index} of {rank.count}", [page]]]]
+        return hashlib.sha256(json.dumps(fields).encode()).digest()
+
+
+def _runs(layers: Sequence[LayerTensor], blocks: int) -> list[Run]:
+    runs, offset = [], 0
+    for address, stride, size in (run for layer in layers for run in layer.runs(blocks)):
+        runs.append(Run(address, stride, offset, size))
+        offset += size
+    return runs

@@ -1,106 +1,79 @@
-"""From `kv_connector_extra_config` to the Config of one rank's manager."""
+"""`kv_connector_extra_config`, which is checked before the model loads."""
 
 from __future__ import annotations
 
-import re
+import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
-import numpy as np
-from numpy.typing import NDArray
 
 from kvflow.config import Config
-from kvflow.errors import ConfigError, StoreError
-from kvflow.integrations.vllm.jobs import HASH_BYTES
-from kvflow.model import MAX_TOKENS, LatentAttention, ModelSpec
-from kvflow.sizes import format_size, parse_size
+from kvflow.errors import ConfigError
+from kvflow.integrations.deployment import Rank, rank_folder
+from kvflow.sizes import parse_size
+from kvflow.stores.disk import DiskStore
+from kvflow.stores.selection import for_the_chain, store_at
+from kvflow.stores.store import Store
 
-_PASSED_ON = ("disk_path", "remote_url", "eviction", "io_timeout", "close_timeout")
-SETTINGS = ("host_size", "disk_size", *_PASSED_ON)
-DEFAULT_HOST_SIZE = "1GiB"
-
-# The manager sees each of vLLM's blocks as this many token ids, cut from the block's hash.
-IDS_PER_BLOCK = HASH_BYTES // 4
-Ids = NDArray[np.uint32]
-_PAGE_ALIGNMENT = 128
-_FEWEST_PAGES = 3  # The null page, one block, and the id that follows the last block.
-_FOLDER = re.compile(r"replica-\d+-rank-\d+-of-(\d+)")
+_OF_CONFIG = attrs.fields_dict(Config)
 
 
-@attrs.frozen
-class Rank:
-    """One worker among the `count` that hold a model, in one data-parallel `replica`."""
-
-    index: int = 0
-    count: int = 1
-    replica: int = 0
+def _like(name: str, **changes: Any) -> Any:
+    """A setting with the default and the checks of this one of Config's."""
+    field = _OF_CONFIG[name]
+    copied = {part: getattr(field, part) for part in ("default", "validator", "converter", "repr")}
+    return attrs.field(**copied | changes)
 
 
-def ids_of(hashes: bytes) -> Ids:
-    """248 bits of each hash, and one id more, since a hit never covers a whole prompt."""
-    ids: Ids = np.frombuffer(hashes + bytes(4), "<u4") >> np.uint32(1)
-    return ids
+@attrs.frozen(kw_only=True)
+class Settings:
+    """Sizes stay as they were written, since the bytes of a token are not known yet."""
 
+    host_size: int | str = "1GiB"
+    disk_path: Path | None = _like("disk_path")  # noqa: RUF009
+    disk_size: int | str = 0
+    remote_url: str | None = _like("remote_url")
+    eviction: str = _like("eviction")
+    io_timeout: float = _like("io_timeout")
+    close_timeout: float = _like("close_timeout")
+    handoff_timeout: float = _like("io_timeout", default=10.0)
 
-def rank_config(
-    settings: Mapping[str, Any], identity: str, rank: Rank, *, page_bytes: int, block_size: int
-) -> Config:
-    """The manager's `device` tier is the connector's host tier. Ranks share each size equally."""
-    if unknown := sorted(map(repr, set(settings) - set(SETTINGS))):
-        raise ConfigError(
-            f"kv_connector_extra_config has no setting {', '.join(unknown)}; "
-            f"use {', '.join(sorted(SETTINGS))}"
-        )
-    given = {name: value for name, value in settings.items() if value is not None}
-    padded = -(-page_bytes // _PAGE_ALIGNMENT) * _PAGE_ALIGNMENT
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        names = sorted(attrs.fields_dict(cls))
+        for name in given:
+            if name not in names:
+                close = difflib.get_close_matches(str(name).lower(), names, 1)
+                raise ConfigError(
+                    f"kv_connector_extra_config has no setting {name!r}; "
+                    + (f"did you mean {close[0]!r}?" if close else f"use {', '.join(names)}")
+                )
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
-    def share(name: str, default: int | str) -> int:
-        bytes_per_token = -(-padded // block_size) * rank.count
-        return parse_size(name, given.get(name, default), bytes_per_token) // rank.count
-
-    host_size = share("host_size", DEFAULT_HOST_SIZE)
-    if host_size < _FEWEST_PAGES * padded:
-        least = _FEWEST_PAGES * padded * rank.count
-        raise ConfigError(
-            "host_size is too small, and every page passes through it; "
-            f"give at least {least:,} bytes ({format_size(least)})"
-        )
-    config = Config(
-        ModelSpec(
-            identity,
-            (LatentAttention(padded // IDS_PER_BLOCK, dtype="uint8"),),
-            shard_id=f"{rank.index} of {rank.count}",
-        ),
-        device="cpu",
-        device_size=host_size,
-        disk_size=share("disk_size", 0),
-        tokens_per_block=IDS_PER_BLOCK,
-        max_chunk_tokens=MAX_TOKENS,
-        **{name: given[name] for name in _PASSED_ON if name in given},
-    )
-    if config.disk_path is None:
-        return config
-    _check_folder(config.disk_path, rank.count)
-    own = f"replica-{rank.replica}-rank-{rank.index}-of-{rank.count}"
-    return attrs.evolve(config, disk_path=config.disk_path / own)
-
-
-def _check_folder(folder: Path, ranks: int) -> None:
-    """Anything else there, such as the pages of another number of ranks, would break the quota."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        names = sorted(path.name for path in folder.iterdir())
-    except (OSError, ValueError) as error:
-        raise StoreError(
-            f"disk_path {str(folder)!r} cannot be opened: {error}. "
-            "Choose a folder that you can write to"
-        ) from None
-    for name in names:
-        found = _FOLDER.fullmatch(name)
-        if not (name.startswith(".") or name == "lost+found" or (found and int(found[1]) == ranks)):
-            raise StoreError(
-                f"disk_path {str(folder)!r} holds {name!r}, which belongs to no rank of this "
-                "engine; remove it, or choose an empty folder"
+    def __attrs_post_init__(self) -> None:
+        if not self.share("host_size", 1, 1):
+            raise ConfigError('host_size cannot be 0, as pages pass through it; try "1GiB"')
+        if (self.disk_path is None) != (self.share("disk_size", 1, 1) == 0):
+            raise ConfigError(
+                "a disk tier needs both disk_path and disk_size; give both or neither"
             )
+        if self.remote_url is not None:
+            if not isinstance(self.remote_url, str):
+                raise ConfigError('remote_url must be text such as "valkey://host:6379"')
+            store_at(self.remote_url, self.io_timeout)  # This only reads the URL.
+
+    def share(self, name: str, bytes_per_token: int, ranks: int) -> int:
+        """One rank's part of a size."""
+        return parse_size(name, getattr(self, name), bytes_per_token * ranks) // ranks
+
+    def stores(self, rank: Rank, bytes_per_token: int) -> tuple[list[Store], Path | None]:
+        """One rank's, nearest first, and the folder of the first if that is a disk."""
+        stores: list[Store] = []
+        folder = self.disk_path and rank_folder(self.disk_path, rank)
+        if folder:
+            stores.append(DiskStore(folder, self.share("disk_size", bytes_per_token, rank.count)))
+        if self.remote_url is not None:
+            stores.append(for_the_chain(store_at(self.remote_url, self.io_timeout)))
+        return stores, folder

@@ -7,11 +7,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from kvflow.errors import ConfigError
+from kvflow.integrations.deployment import weight_files
+from kvflow.integrations.vllm.prefixes import Group
 
 _HASHES = ("sha256", "sha256_cbor")
 _DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _MEDIA_SETTINGS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -30,7 +33,6 @@ def refuse_if(condition: object, what: str, remedy: str = _NO_CONNECTOR) -> None
 def check_engine(config: Any) -> None:
     """`config` is a VllmConfig."""
     model, parallel = config.model_config, config.parallel_config
-    refuse_if(model.is_hybrid or model.is_attention_free, "models with recurrent (Mamba) layers")
     refuse_if(model.is_encoder_decoder, "encoder-decoder models")
     refuse_if(config.diffusion_config, "diffusion models")
     refuse_if(not model.is_prefix_caching_supported, "models that cannot reuse a prefix")
@@ -43,12 +45,6 @@ def check_engine(config: Any) -> None:
         parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1,
         "several ranks under external_launcher, whose schedulers would disagree",
         "use the mp or ray executor",
-    )
-    drafter = config.speculative_config and config.speculative_config.method
-    refuse_if(
-        drafter and drafter not in _DRAFTERS_WITHOUT_KV,
-        f"speculative decoding with {drafter}",
-        f"use one of {', '.join(_DRAFTERS_WITHOUT_KV)}",
     )
     algorithm = config.cache_config.prefix_caching_hash_algo
     refuse_if(
@@ -64,35 +60,42 @@ def check_engine(config: Any) -> None:
     )
 
 
-def check_cache(config: Any) -> None:
-    """`config` is a KVCacheConfig."""
-    groups = config.kv_cache_groups
-    refuse_if(len(groups) != 1, f"a model with {len(groups)} KV cache groups")
-    [group] = groups
-    kind = group.manager_cls.__name__
-    refuse_if(
-        kind == "SlidingWindowManager",
-        "a model whose every layer has a sliding window",
-        f"pass --disable-sliding-window, or {_NO_CONNECTOR}",
-    )
-    refuse_if(kind != "FullAttentionManager", f"layers that vLLM keeps with its {kind}")
-    refuse_if(
-        group.host_resident or not group.enable_kv_transfer, "a KV cache that vLLM cannot transfer"
-    )
-    refuse_if(
-        config.hash_block_size not in (None, group.block_size),
-        "a prefix_match_unit below the block size",
-        "leave it unset",
-    )
+def cache_groups(config: Any, caching: bool) -> list[Group]:
+    """The groups that a hit needs, from a KVCacheConfig. vLLM rebuilds the others by itself."""
+    groups = []
+    for number, group in enumerate(config.kv_cache_groups):
+        refuse_if(
+            group.host_resident or not group.enable_kv_transfer,
+            "a KV cache that vLLM cannot transfer",
+        )
+        if not group.prefix_cacheable:
+            continue
+        kind, params = group.manager_cls.__name__, group.manager_config.params
+        found = Group(number, group.block_size)
+        if kind == "SlidingWindowManager":
+            # A drafter that looks further back needs blocks that vLLM does not cache.
+            sparse = caching and not params.extra_retained_tokens
+            found = attrs.evolve(found, reach=group.sliding_window_reach, sparse=sparse)
+        elif kind == "ChunkedLocalAttentionManager":
+            found = attrs.evolve(found, chunk=params.attention_chunk_size)
+        elif kind == "MambaManager":
+            refuse_if(
+                not caching,
+                "recurrent layers whose state vLLM does not cache",
+                "pass --enable-prefix-caching",
+            )
+            found = attrs.evolve(found, reach=1, sparse=True)
+        else:
+            refuse_if(kind != "FullAttentionManager", f"layers that vLLM keeps with its {kind}")
+        groups.append(found)
+    refuse_if(not groups, "a model that has no KV to reuse")
+    return groups
 
 
 def identity(config: Any, **layout: Any) -> str:
     """A digest of all that decides a page's bytes, apart from its tokens and its rank."""
     model, parallel = config.model_config, config.parallel_config
-    architecture = model.hf_config.to_dict()
-    for name in ("transformers_version", "_name_or_path"):
-        architecture.pop(name, None)
-    text = json.dumps(architecture, default=str)
+    text = _architecture(model)
     facts = {
         "name": [model.model, model.model_weights],
         "revision": _revision(model),
@@ -111,16 +114,28 @@ def identity(config: Any, **layout: Any) -> str:
         "parallel": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size],
         "layout": layout,
     }
+    if (drafter := config.speculative_config) and drafter.method not in _DRAFTERS_WITHOUT_KV:
+        facts["drafter"] = [drafter.method, drafter.subfolder, drafter.num_speculative_tokens]
+        if draft := drafter.draft_model_config:
+            facts["draft"] = [
+                draft.model,
+                _revision(draft),
+                _architecture(draft),
+                draft.quantization,
+            ]
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
 
+def _architecture(model: Any) -> str:
+    fields = model.hf_config.to_dict()
+    for name in ("transformers_version", "_name_or_path"):
+        fields.pop(name, None)
+    return json.dumps(fields, default=str)
+
+
 def _revision(model: Any) -> object:
-    """A hub model's commit. Local weights have none, so their files' sizes and times stand in."""
     if model.revision is not None:
         return getattr(model.revision, "resolved", model.revision)
     if commit := getattr(model.hf_config, "_commit_hash", None):
         return commit
-    path = Path(model.model)
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    weights = [one for one in files if one.suffix in _WEIGHT_SUFFIXES and one.is_file()]
-    return [(one.name, one.stat().st_size, one.stat().st_mtime_ns) for one in weights]
+    return weight_files(Path(model.model))

@@ -1,72 +1,65 @@
-"""One rank's half: a manager over host memory, on an event loop in a thread of its own."""
+"""One rank's half: it moves bytes as the scheduler orders, on a loop in a thread of its own."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
+import hashlib
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import attrs
 import numpy as np
 from anyio.from_thread import start_blocking_portal
+from numpy.typing import NDArray
 
-from kvflow.cache import Cache
-from kvflow.config import Config
-from kvflow.devices.device import Device, Done, Memory, Mirror, Route, Spans, Stream
+from kvflow._native import keyed
+from kvflow.devices.device import Done, Route, Stream
 from kvflow.devices.selection import select_device
-from kvflow.errors import DeviceError, KVFlowError
+from kvflow.errors import ConfigError, DeviceError, StoreError
+from kvflow.integrations.deployment import Rank
 from kvflow.integrations.vllm.blocks import BlockMap
-from kvflow.integrations.vllm.jobs import HASH_BYTES, Answer, Job, Plan
-from kvflow.integrations.vllm.settings import IDS_PER_BLOCK, Ids, ids_of
+from kvflow.integrations.vllm.inventory import Inventory
+from kvflow.integrations.vllm.messages import (
+    FIRST_STORE,
+    HOST,
+    NO_BLOCK,
+    NOWHERE,
+    Greeting,
+    Job,
+    Plan,
+    Report,
+    Rows,
+    Save,
+)
+from kvflow.integrations.vllm.prefixes import Prefixes
+from kvflow.integrations.vllm.settings import Settings
+from kvflow.layout.page_map import MappedPages
+from kvflow.layout.scope import scope_of
 from kvflow.log import log
-from kvflow.manager import KVCacheManager
-from kvflow.stats import Stats
+from kvflow.runtime.generations import Generations
+from kvflow.runtime.offload import ranks_of
+from kvflow.runtime.tasks import Tasks
+from kvflow.sizes import format_size
+from kvflow.stores import disk_index
+from kvflow.stores.chain import StoreChain
+from kvflow.stores.store import Keys, Mask, Numbers, Pages
 
 _Item = TypeVar("_Item")
+_Places = NDArray[np.uint8]
+
+_WRITERS = 3
+_TIMEOUTS_IN_LINE = 5  # A write that waits longer for its turn is skipped.
 
 
 @attrs.frozen
 class Loaded:
     request_id: str
-    missing_block_ids: tuple[int, ...]
-
-
-class _HostSide:
-    """A device's host memory as a device: a pool on it is pinned wherever that matters."""
-
-    name = "cpu"
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-
-    @property
-    def failure(self) -> DeviceError | None:
-        return self._device.failure
-
-    def open(self) -> None:
-        self._device.open()
-
-    def allocate_host(self, size: int) -> Memory:
-        return self._device.allocate_host(size)
-
-    allocate = allocate_host
-
-    def mirror(self, size: int) -> Mirror:
-        return self._device.mirror(size)
-
-    def copy(self, route: Route, spans: Spans, done: Done) -> bool:
-        return self._device.copy(Route.HOST_TO_HOST, spans, done)
-
-    def fence(self, stream: Stream, done: Done) -> bool:
-        return False
-
-    async def aclose(self) -> None:
-        await self._device.aclose()
+    missing_blocks: list[int]
 
 
 async def _ended(start: Callable[[Done], bool]) -> None:
@@ -79,162 +72,297 @@ def _drain(queue: deque[_Item]) -> list[_Item]:
     return [queue.popleft() for _ in range(len(queue))]
 
 
-class Worker:
-    """Its methods are for the engine's thread. Only opening, `stats` and `close` wait.
+def _ranks(rows: Rows) -> Numbers:
+    return ranks_of(time.time(), rows.depths.astype(np.uint64))
 
-    A job that fails is answered all the same, as a miss. None is ever cancelled during a copy.
+
+class Worker:
+    """Its methods are for the engine's thread. Only opening, `settle` and `close` wait.
+
+    A job that fails is answered all the same, as a miss.
     """
 
-    def __init__(self, config: Config, device: str, block_map: BlockMap) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        identity: str,
+        rank: Rank,
+        prefixes: Prefixes,
+        block_map: BlockMap,
+        device: str,
+    ) -> None:
+        self._settings, self._rank, self._map = settings, rank, block_map
+        growing = [group for group in prefixes.groups if group.full] or prefixes.groups
+        per_token = sum(-(-block_map.slot_bytes // group.block_size) for group in growing)
+        self._slots = settings.share("host_size", per_token, rank.count) // block_map.slot_bytes
+        if self._slots < prefixes.pages_per_unit:
+            least = prefixes.pages_per_unit * block_map.slot_bytes * rank.count
+            raise ConfigError(
+                "host_size is too small, and every page passes through it; "
+                f"give at least {least:,} bytes ({format_size(least)})"
+            )
         self._device = select_device(device)
-        self._config = attrs.evolve(config, device=_HostSide(self._device))
-        self._block_map = block_map
-        self._answers: deque[Answer] = deque()
+        self._namespace = block_map.namespace(identity, rank)
+        self._root = hashlib.sha256(scope_of(self._namespace, None, None)).digest()
+        stores, self._folder = settings.stores(rank, per_token)
+        self._disk = stores[0] if self._folder and not rank.index else None
+        self._inventory = self._disk and Inventory(self._disk)
+        self._stores = StoreChain(
+            self._device,
+            stores,
+            namespace=self._namespace,
+            largest_page=block_map.slot_bytes,
+            timeout=settings.io_timeout,
+        )
+        self._reports: deque[Report] = deque()
         self._loaded: deque[Loaded] = deque()
         self._running: set[asyncio.Task[None]] = set()
+        self._on_device: set[asyncio.Task[None]] = set()
         self._clearing: asyncio.Task[None] | None = None
-        self._salt: bytes | None = None
+        self._generation = 0  # The scheduler's.
         with contextlib.ExitStack() as stack:
             portal = stack.enter_context(start_blocking_portal())
-            stack.enter_context(portal.wrap_async_context_manager(self._opened()))
+            self.greeting = stack.enter_context(portal.wrap_async_context_manager(self._opened()))
             self._portal, self._closing = portal, stack.pop_all()
 
-    def look_up(self, plan: Plan) -> None:
-        if plan.clear:
-            self._loop.call_soon_threadsafe(self._start_clear)
-        for job in plan.lookups:
-            self._submit(partial(self._look_up, job), partial(self._answer, job))
+    def begin(self, plan: Plan) -> None:
+        """Give it every step's plan. Look-ups start here, so that they overlap the forward pass."""
+        if plan.clear or plan.lookups or plan.touches or plan.generation != self._generation:
+            self._generation = plan.generation
+            self._loop.call_soon_threadsafe(self._begin, plan)
 
     def load(self, plan: Plan, stream: Stream) -> None:
         for request_id, job in plan.loads.items():
-            self._submit(partial(self._load, job, stream), partial(self._report, request_id, job))
+            work = partial(self._load, request_id, job, plan.generation, stream)
+            self._loop.call_soon_threadsafe(self._start_on_device, work)
 
     def save(self, plan: Plan, stream: Stream) -> None:
         """Call it once the forward pass that writes the blocks is enqueued on `stream`."""
-        for job in plan.saves:
-            self._submit(partial(self._save, job, stream), partial(self._answer, job))
+        for save in plan.saves:
+            work = partial(self._save, save, plan.generation, stream)
+            self._loop.call_soon_threadsafe(self._start_on_device, work)
 
-    def take_answers(self) -> list[Answer]:
-        return _drain(self._answers)
+    def take_reports(self) -> list[Report]:
+        return _drain(self._reports)
 
     def take_loaded(self) -> list[Loaded]:
         return _drain(self._loaded)
 
-    def stats(self) -> Stats:
-        return self._portal.call(self._manager.stats)
+    def settle(self) -> None:
+        """Wait until nothing touches vLLM's memory."""
+        self._portal.call(self._wait_for, self._on_device)
 
     def close(self) -> None:
-        """Ends the jobs, and writes pages down, within `close_timeout` each."""
+        """Gives the jobs `close_timeout` to end."""
         self._closing.close()
 
     # The rest runs on the loop.
 
     @contextlib.asynccontextmanager
-    async def _opened(self) -> AsyncIterator[None]:
+    async def _opened(self) -> AsyncIterator[Greeting]:
         self._loop = asyncio.get_running_loop()
-        self._one_save = anyio.Lock()
-        async with KVCacheManager(self._config) as self._manager:
-            self.longest_prefix = (self._manager.max_sequence_length - 1) // IDS_PER_BLOCK
-            """In blocks: as much as the host tier holds at once."""
-            pool = self._manager.pool(0)
-            self._pool_address = np.uint64(pool.address)
-            self._page_stride = np.uint64(np.from_dlpack(pool).strides[0])
-            del pool
-            yield
-            if self._running:
-                await asyncio.wait(self._running, timeout=self._config.close_timeout)
+        self._writers = asyncio.Semaphore(_WRITERS)
+        async with contextlib.AsyncExitStack() as stack:
+            self._device.open()
+            stack.push_async_callback(self._device.aclose)  # It frees the host tier too.
+            self._memory = host = self._device.allocate_host(self._slots * self._map.slot_bytes)
+            self._host = self._map.host_map(host.address)
+            tasks = Tasks(lambda error: log.warning("connector job failed", error=repr(error)))
+            self._generations = Generations(self._stores, tasks)
+            if self._stores.traits:
+                await self._stores.open()
+                stack.push_async_callback(self._stores.aclose)
+                self._generations.start(*await self._stores.agree(0))
+            greeting = self._greeting()
+            tasks.start(await stack.enter_async_context(anyio.create_task_group()))
+            stack.callback(tasks.stop)
+            yield greeting
+            with anyio.move_on_after(self._settings.close_timeout):
+                await self._wait_for(self._running)
+            for task in self._running:
+                task.cancel()
+            await self._wait_for(self._running)
 
-    def _submit(self, work: Callable[[], Awaitable[int]], answer: Callable[[int], None]) -> None:
-        async def run(clearing: asyncio.Task[None] | None) -> None:
-            blocks = 0
-            try:
-                if clearing is None or await self._cleared_in_time(clearing):
-                    blocks = await work()
-            except Exception as error:
-                log.warning("connector job failed", error=repr(error))
-            finally:
-                answer(blocks)
+    def _greeting(self) -> Greeting:
+        on_disk = []
+        if self._inventory and self._folder:
+            self._generations.on_change.append(self._inventory.clear)
+            for listed in disk_index.listing(self._folder):
+                if self._namespace.hex().startswith(listed.namespace):
+                    self._inventory.add(listed.keys)
+                    on_disk.append(self._generations.keys(listed.keys).tobytes())
+        return Greeting(
+            self._rank.index,
+            self._root,
+            self._slots,
+            self._map.slot_bytes,
+            self._map.page_bytes,
+            self._map.copies_per_page,
+            self._stores.traits,
+            self._stores.counters(),
+            self._generations.current,
+            b"".join(on_disk),
+        )
 
-        self._loop.call_soon_threadsafe(lambda: self._spawn(run(self._clearing)))
+    async def _wait_for(self, tasks: set[asyncio.Task[None]]) -> None:
+        while tasks:
+            await asyncio.wait(tasks)
 
-    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
-        task = asyncio.ensure_future(work)
-        self._running.add(task)
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._running.add(task := self._loop.create_task(work))
         task.add_done_callback(self._running.discard)
         return task
 
-    def _answer(self, job: Job, blocks: int) -> None:
-        self._answers.append(Answer(job.number, blocks))
+    def _start_on_device(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._on_device.add(task := self._start(work()))
+        task.add_done_callback(self._on_device.discard)
 
-    def _report(self, request_id: str, job: Job, blocks: int) -> None:
-        arrived = max(0, blocks - (job.blocks - len(job.block_ids)))
-        self._loaded.append(Loaded(request_id, job.block_ids[arrived:]))
+    def _begin(self, plan: Plan) -> None:
+        generations = self._generations
+        if plan.generation > generations.current:
+            generations.start(plan.generation, generations.known)
+        if plan.clear and self._stores.traits:
+            generations.recorded = False
+            self._clearing = self._start(self._clear(self._clearing))
+        for job in plan.lookups:
+            self._start(self._look_up(job, plan.generation))
+        for job in plan.touches:
+            rows = self._own(job)[1]
+            self._stores.touch(self._keys(job, rows), _ranks(rows))
 
-    def _start_clear(self) -> None:
-        self._clearing = self._spawn(self._clear(set(self._running)))
-
-    async def _clear(self, earlier: set[asyncio.Task[None]]) -> None:
+    async def _clear(self, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
-            await asyncio.wait(earlier)
+            await earlier
         try:
-            await self._manager.clear()
-        except KVFlowError as error:
-            self._salt = os.urandom(16)  # What could not be cleared must never be found.
-            log.error("clear failed; this rank now shares no pages", error=str(error))
+            await self._generations.clear_stores()
+        except StoreError as error:
+            log.warning("a store was not emptied; its old pages are out of reach", error=str(error))
 
-    async def _cleared_in_time(self, clearing: asyncio.Task[None]) -> bool:
-        if not clearing.done():
-            await asyncio.wait([clearing], timeout=self._config.io_timeout)
-        return clearing.done()
+    def _own(self, job: Job) -> tuple[Mask, Rows]:
+        """The pages of which this rank has a part."""
+        own = self._map.has(job.rows.groups)
+        return own, Rows(*(column[own] for column in job.rows))
 
-    def _ids(self, job: Job) -> Ids:
-        return ids_of(job.hashes[: self.longest_prefix * HASH_BYTES])
+    def _keys(self, job: Job, rows: Rows) -> Keys:
+        keys = keyed.page_keys(self._root, job.hashes, rows.groups, rows.depths)
+        return self._generations.keys(keys)
 
-    async def _look_up(self, job: Job) -> int:
-        return await self._manager.probe(self._ids(job), salt=self._salt) // IDS_PER_BLOCK
+    async def _attempt(
+        self, job: Job, work: Callable[[Rows], Awaitable[Any]]
+    ) -> tuple[_Places, float]:
+        """Each page's place, and the seconds taken."""
+        (own, rows), began = self._own(job), time.monotonic()
+        places = np.where(own, NOWHERE, HOST).astype(np.uint8)
+        try:
+            if own.any():
+                places[own] = await work(rows)
+        except Exception as error:
+            log.warning("connector job failed", error=repr(error))
+        return places, time.monotonic() - began
 
-    async def _load(self, job: Job, stream: Stream) -> int:
-        first = job.blocks - len(job.block_ids)
-        async with await self._manager.acquire(self._ids(job), salt=self._salt) as cache:
-            end = cache.reused_tokens // IDS_PER_BLOCK
-            if end > first:
-                # An earlier forward pass may still be using these blocks for another request.
-                await _ended(partial(self._device.fence, stream))
-                await self._copy(Route.HOST_TO_DEVICE, cache, first, job.block_ids[: end - first])
-        return end
-
-    async def _save(self, job: Job, stream: Stream) -> int:
-        """Saves go one at a time, so that a prefix that several of them share is copied once."""
-        await _ended(partial(self._device.fence, stream))
-        ids = self._ids(job)
-        async with contextlib.AsyncExitStack() as stack:
-            # vLLM's blocks are held meanwhile, so a save that cannot start soon is dropped.
-            with anyio.move_on_after(self._config.io_timeout) as patience:
-                await stack.enter_async_context(self._one_save)
-                cache = await self._acquire_from_memory(ids)
-                await stack.enter_async_context(cache)
-            if patience.cancelled_caught:
-                log.info("save dropped", blocks=job.blocks)
-                return 0
-            blocks, new_ids = len(ids) // IDS_PER_BLOCK, ids[cache.reused_tokens : -1]
-            if len(new_ids):
-                first = cache.reused_tokens // IDS_PER_BLOCK
-                await cache.reserve(len(new_ids))
-                await self._copy(Route.DEVICE_TO_HOST, cache, first, job.block_ids[first:blocks])
-                await cache.commit(new_ids)
-        return blocks
-
-    async def _acquire_from_memory(self, ids: Ids) -> Cache:
-        """Copying a block from the engine again is quicker than reading it from a store."""
-        async with self._manager.create(ids, salt=self._salt) as unadmitted:
-            in_memory = unadmitted.probe()
-        return await self._manager.acquire(ids, salt=self._salt, max_reused_tokens=in_memory)
-
-    async def _copy(
-        self, route: Route, cache: Cache, first: int, block_ids: tuple[int, ...]
+    async def _report(
+        self, number: int, places: _Places, seconds: float, on_disk: Sequence[Keys] = ()
     ) -> None:
-        pages = cache.page_table(0)[first : first + len(block_ids)].astype(np.uint64)
-        addresses = self._pool_address + pages * self._page_stride
-        await _ended(
-            partial(self._device.copy, route, self._block_map.spans(route, block_ids, addresses))
+        generations = self._generations
+        gone = generations.keys(await self._inventory.take_gone()) if self._inventory else None
+        report = Report(
+            self._rank.index,
+            number,
+            places.tobytes(),
+            seconds,
+            generations.current,
+            generations.known,
+            self._stores.counters(),
+            b"".join(keys.tobytes() for keys in on_disk),
+            b"" if gone is None else gone.tobytes(),
         )
+        self._reports.append(report)
+
+    async def _look_up(self, job: Job, generation: int) -> None:
+        async def work(rows: Rows) -> Any:
+            # News of a clear costs no round trip of its own.
+            found, _ = await asyncio.gather(
+                self._stores.lookup(self._keys(job, rows)), self._generations.agree()
+            )
+            return found * FIRST_STORE if generation == self._generations.current else NOWHERE
+
+        await self._report(job.number, *await self._attempt(job, work))
+
+    async def _copy(self, route: Route, rows: Rows, chosen: Mask) -> None:
+        if chosen.any():
+            groups = rows.groups[chosen]
+            in_host = self._host.addresses(self._map.slots(groups, rows.slots[chosen]))
+            spans = self._map.page_map.spans(self._map.slots(groups, rows.blocks[chosen]), in_host)
+            spans = spans if route is Route.DEVICE_TO_HOST else spans[:, (1, 0, 2)]
+            await _ended(partial(self._device.copy, route, np.ascontiguousarray(spans)))
+
+    async def _load(self, request_id: str, job: Job, generation: int, stream: Stream) -> None:
+        async def work(rows: Rows) -> _Places:
+            # An earlier forward pass may still be using these blocks for another request.
+            await _ended(partial(self._device.fence, stream))
+            stored = rows.slots < 0
+            await self._copy(Route.HOST_TO_DEVICE, rows, ~stored)
+            places = np.where(stored, NOWHERE, HOST).astype(np.uint8)
+            if stored.any() and generation == self._generations.current:
+                keys, page_map = self._keys(job, rows)[stored], self._map.page_map
+                blocks = self._map.slots(rows.groups[stored], rows.blocks[stored])
+                sources = await self._stores.load(
+                    Pages(keys, page_map.addresses(blocks), page_map.sizes(blocks))
+                    if page_map.whole
+                    else MappedPages(keys, blocks, page_map)
+                )
+                places[stored] = (sources + HOST) * (sources > 0)
+            return places
+
+        places, seconds = await self._attempt(job, work)
+        await self._report(job.number, places, seconds)
+        self._loaded.append(Loaded(request_id, job.rows.blocks[places == NOWHERE].tolist()))
+
+    async def _save(self, save: Save, generation: int, stream: Stream) -> None:
+        async def work(rows: Rows) -> int:
+            await _ended(partial(self._device.fence, stream))
+            await self._copy(Route.DEVICE_TO_HOST, rows, rows.blocks != NO_BLOCK)
+            return HOST
+
+        places, seconds = await self._attempt(save.job, work)
+        await self._report(save.job.number, places, seconds)
+        if save.write_number is not None:
+            self._start(self._write(save, save.write_number, generation, bool(places.all())))
+
+    async def _write(self, save: Save, number: int, generation: int, copied: bool) -> None:
+        on_disk: list[Keys] = []
+
+        async def work(rows: Rows) -> Any:
+            if not copied:
+                return NOWHERE
+            async with contextlib.AsyncExitStack() as stack:
+                with anyio.move_on_after(_TIMEOUTS_IN_LINE * self._settings.io_timeout) as patience:
+                    if self._clearing:
+                        await asyncio.wait([self._clearing])
+                    if not save.urgent:
+                        await stack.enter_async_context(self._writers)
+                if patience.cancelled_caught:
+                    return NOWHERE
+                await self._generations.agree()
+                if generation != self._generations.current:
+                    return NOWHERE
+                keys = self._keys(save.job, rows)
+                had = await self._disk.contains(keys) if self._disk else np.False_
+                stored = await self._write_from_host(keys, rows)
+            if self._disk and self._inventory and generation == self._generations.current:
+                has = await self._disk.contains(keys)
+                self._inventory.add(keys[has & ~had])
+                on_disk.append(self._generations.keys(keys[has]))
+            return stored * FIRST_STORE
+
+        places, seconds = await self._attempt(save.job, work)
+        await self._report(number, places, seconds, on_disk)
+
+    async def _write_from_host(self, keys: Keys, rows: Rows) -> Mask:
+        """It ends only when the slots are no longer read."""
+        slots, read = self._map.slots(rows.groups, rows.slots), asyncio.Event()
+        pages = Pages(keys, self._host.addresses(slots), self._host.sizes(slots))
+        try:
+            return await self._stores.save(pages, _ranks(rows), on_host=True, staged=read.set)
+        finally:
+            await read.wait()

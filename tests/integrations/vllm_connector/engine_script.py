@@ -21,7 +21,7 @@ def prompt(seed, salt=None):
     return {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
 
 
-def make_model(folder):
+def make_model(folder, positions=512):
     """Large random weights, so that every token depends on the whole of its KV."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -34,18 +34,10 @@ def make_model(folder):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
-        max_position_embeddings=512,
+        max_position_embeddings=positions,
         initializer_range=0.2,
     )
     LlamaForCausalLM(config).save_pretrained(folder)
-
-
-def rank_stats(_):
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-    stats = get_kv_transfer_group()._worker.stats()
-    disk = stats.tiers["disk"]
-    return {"in_use": stats.pages_in_use, "on_disk": disk.pages, "disk_errors": disk.errors}
 
 
 class Engine:
@@ -83,6 +75,7 @@ class Engine:
         self.engine = self.llm.llm_engine
         self.core = self.engine.engine_core.engine_core
         self.scheduler = self.core.scheduler
+        self.tiers = self.scheduler.connector._planner.tiers
 
     def sampling(self, tokens):
         from vllm import SamplingParams
@@ -97,8 +90,8 @@ class Engine:
             for one in results
         ]
 
-    def ranks(self):
-        return self.core.model_executor.collective_rpc(rank_stats)
+    def disks(self):
+        return [rank["disk"] for rank in self.tiers._counters]
 
     def until(self, condition):
         deadline = time.monotonic() + 60
@@ -110,7 +103,7 @@ class Engine:
     def settle(self):
         """Afterwards nothing is held, in vLLM's pool or on any rank."""
         self.until(lambda: not self.scheduler.has_requests() and not self.core.batch_queue)
-        self.until(lambda: not any(rank["in_use"] for rank in self.ranks()))
+        assert self.tiers.host.held == 0
         assert self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS - 1
 
     def abort_when(self, status, seed):
@@ -142,7 +135,7 @@ def fill(engine):
     """One at a time, so that nothing is preempted."""
     seen = {"cold": [engine.generate([prompt(seed)])[0] for seed in range(5)]}
     seen["long"] = [engine.generate([prompt(seed)], 120)[0] for seed in range(10, 14)]
-    engine.until(lambda: all(rank["on_disk"] == 5 * 5 + 4 * 8 for rank in engine.ranks()))
+    assert {disk.usage.pages for disk in engine.disks()} == {5 * 5 + 4 * 8}
     return seen
 
 
@@ -162,7 +155,7 @@ def reuse(engine, folder):
     ]
     damage(folder)
     seen["damaged"] = engine.generate([prompt(4)])[0]
-    seen["disk_errors"] = [rank["disk_errors"] for rank in engine.ranks()]
+    seen["disk_errors"] = [disk.errors for disk in engine.disks()]
 
     assert engine.llm.reset_prefix_cache()
     seen["from_host"] = engine.generate([prompt(0)])[0]
