@@ -52,10 +52,10 @@ async def serve(manager, prompt):
         await cache.commit(prompt[cache.reused_tokens :])
 
 
-async def until_stored(manager, tiers, size):
+async def until_stored(manager, tiers, size, pause=0.002):
     async with asyncio.timeout(60):
         while any(manager.stats().tiers[tier].bytes_written < size for tier in tiers):
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(pause)
 
 
 async def displace(manager, tokens):
@@ -119,31 +119,38 @@ async def rates(arguments, server, folder):
     print(f"The checksum alone: {min(cpu for _, cpu in results) / VOLUME * 1e9:.3f} s per GB")
 
 
-async def loop_cost(page_bytes, tiers, **settings):
-    """The loop sleeps through a fixed wait, so that no polling is counted."""
-    pages, costs = TOKENS // 16, []
-    pause = 0.03 + pages * page_bytes / 300e6
-    async with manager_of(page_bytes, 16 * pages, host_size=64 << 20, **settings) as manager:
-        for number in range(15):
-            prompt, start = np.full(TOKENS, number, np.int32), time.thread_time()
-            await serve(manager, prompt)
-            await asyncio.sleep(pause)
-            costs.append(time.thread_time() - start)
-            await until_stored(manager, tiers, (number + 1) * pages * page_bytes)
-    return statistics.median(costs[3:]) * 1000
+async def loop_cost(page_bytes, tiers, pause, **settings):
+    """The mean, in ms, on a device that is full. The writes that a request causes end after it."""
+    pages, requests = TOKENS // 16, 16
+    host_size = 8 * pages * page_bytes
+    async with manager_of(page_bytes, 4 * pages, host_size=host_size, **settings) as manager:
+        for done in (requests, 2 * requests):  # The first round fills the device and the host.
+            prompts = [[number] * TOKENS for number in range(done - requests, done)]
+            start = time.thread_time()
+            for prompt in prompts:
+                await serve(manager, prompt)
+                await asyncio.sleep(pause)
+            await asyncio.sleep(0.1)
+            await until_stored(manager, tiers, done * pages * page_bytes, 0.1)
+        return (time.thread_time() - start) / requests * 1000
 
 
 async def loop(arguments, server, folder):
     for size in arguments.page_bytes:
-        stores = {"disk_path": folder / str(size), "disk_size": "1GiB", "remote_url": server.url}
-        alone, with_stores = (
-            await loop_cost(size, []),
-            await loop_cost(size, ["disk", "remote"], **stores),
-        )
-        server.call("FLUSHALL")
-        print(
-            f"{size:,}-byte pages: {alone:.2f} ms with only a host, {with_stores:.2f} with stores"
-        )
+        for pace, pause in (("back to back", 0), ("one at a time", 0.02 + size * 2e-6)):
+            runs = []
+            for _ in range(arguments.runs):
+                with tempfile.TemporaryDirectory(dir=folder) as disk:
+                    stores = {"disk_path": disk, "disk_size": "1GiB", "remote_url": server.url}
+                    alone = await loop_cost(size, [], pause)
+                    both = await loop_cost(size, ["disk", "remote"], pause, **stores)
+                runs.append((alone, both, both / alone))
+                server.call("FLUSHALL")
+            alone, both, ratio = np.median(runs, axis=0)
+            print(
+                f"{size:,}-byte pages, {pace}: {alone:.2f} ms with the host alone, "
+                f"{both:.2f} with the stores too, {ratio:.2f} times as much"
+            )
 
 
 def run_proxy(listener, port, delay):
@@ -199,6 +206,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("measure", choices=["rates", "loop", "trips"])
     parser.add_argument("--page-bytes", type=int, nargs="+", default=[4096, 32768])
+    parser.add_argument("--runs", type=int, default=5, help="of which the median is given")
     parser.add_argument(
         "--peer", help="a command to run first, given a folder and the server's port"
     )
