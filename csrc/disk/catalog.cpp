@@ -63,7 +63,7 @@ void Catalog::restore(uint64_t slot, const Record& record, uint64_t data_blocks,
   if (!plausible) return mark_dirty(slot / kSlotsPerBlock);
   next_serial_ = std::max(next_serial_, record.serial + 1);
 
-  Page& page = shard_of(record.key)[record.key];
+  Page& page = insert(record.key);
   if (page.fragments.empty() || page.serial < record.serial) {
     mark_dirty(page);
     for (const Fragment& fragment : page.fragments) slots_[fragment.slot] = {};
@@ -129,7 +129,7 @@ void Catalog::finish_restoring() {
     if (page->discarded) {
       mark_dirty(*page);
       for (const Fragment& fragment : page->fragments) slots_[fragment.slot] = {};
-      shard_of(page->key).erase(Key(page->key));
+      erase(page->key);
     } else {
       order.push_back(place_of(*page));
     }
@@ -142,7 +142,19 @@ void Catalog::finish_restoring() {
   pages_ = order.size();
 }
 
+Page& Catalog::insert(const Key& key) {
+  const auto [place, is_new] = shard_of(key).try_emplace(key);
+  if (uint8_t& tally = tally_of(key); is_new && tally < UINT8_MAX) ++tally;
+  return place->second;
+}
+
+void Catalog::erase(Key key) {
+  shard_of(key).erase(key);
+  if (uint8_t& tally = tally_of(key); tally < UINT8_MAX) --tally;
+}
+
 Page* Catalog::find(const Key& key) {
+  if (!tally_of(key)) return nullptr;
   Shard& shard = shard_of(key);
   const auto found = shard.find(key);
   return found == shard.end() ? nullptr : &found->second;
@@ -195,8 +207,8 @@ void Catalog::release(const Fragments& fragments) {
 Page& Catalog::add(Page page) {
   page.serial = next_serial_++;
   if (page.pinned) pinned_blocks_ += blocks_for(page.size);
-  const Key key = page.key;
-  return shard_of(key)[key] = std::move(page);
+  Page& place = insert(page.key);
+  return place = std::move(page);
 }
 
 void Catalog::complete(Page& page, uint32_t crc) {
@@ -246,7 +258,7 @@ void Catalog::remove(Page& page) {
   if (page.pinned) pinned_blocks_ -= blocks_for(page.size);
   pages_ -= page.complete;
   release(page.fragments);
-  shard_of(page.key).erase(Key(page.key));
+  erase(page.key);
 }
 
 void Catalog::evict(Page& page) {

@@ -82,6 +82,8 @@ class Catalog {
   double eviction_age_seconds() const { return eviction_age_seconds_; }
 
  private:
+  static constexpr size_t kTallies = 1 << 21;
+
   struct KeyHash {
     size_t operator()(const Key& key) const noexcept;
   };
@@ -101,11 +103,17 @@ class Catalog {
 
   static Place place_of(Page& page) { return {page.rank, page.serial, &page}; }
   Shard& shard_of(const Key& key) { return shards_[(KeyHash{}(key) >> 32) % kShards]; }
+  uint8_t& tally_of(const Key& key) { return tallies_[KeyHash{}(key) % kTallies]; }
+  Page& insert(const Key& key);
+  void erase(Key key);
   bool assemble(Page& page);
   void fill_slots(Page& page);
   void mark_dirty(const Page& page);
 
   std::array<Shard, kShards> shards_;
+  // How many keys share each hash. Most keys that are absent then cost no walk through a shard,
+  // which matters because the event loop asks. A tally that has reached its top stays there.
+  std::vector<uint8_t> tallies_ = std::vector<uint8_t>(kTallies);
   std::deque<Slot> slots_;
   std::set<Place> eviction_order_;
   std::set<uint64_t> dirty_;

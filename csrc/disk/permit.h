@@ -1,6 +1,7 @@
 // Leave for a store to touch pages where they lie, which their owner can take back at any time.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <exception>
@@ -8,7 +9,6 @@
 #include <shared_mutex>
 #include <span>
 
-#include "copy/memory_copy.h"
 #include "disk/format.h"
 
 namespace kvflow::disk {
@@ -41,14 +41,11 @@ class Permit {
     return crc;
   }
 
-  // Returns the checksum: each stretch is read from memory once, for that and for the copy.
+  // Returns the checksum.
   uint32_t fill(const Key& key, uint8_t* page, const uint8_t* source, uint64_t size) {
     uint32_t crc = crc32c(key.data(), key.size());
     in_stretches(size, [&](uint64_t at, uint64_t length) {
-      crc = crc32c(source + at, length, crc);
-      const copy::Span span{reinterpret_cast<uint64_t>(source + at),
-                            reinterpret_cast<uint64_t>(page + at), length};
-      copy::copy_past_cache({&span, 1});
+      crc = crc32c_copying(page + at, source + at, length, crc);
     });
     return crc;
   }

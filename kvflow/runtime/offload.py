@@ -8,7 +8,6 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-import anyio
 import attrs
 import numpy as np
 from numpy.typing import NDArray
@@ -83,6 +82,8 @@ class Offload:
         self.repair = Repair(room.books, tasks, progress, self.hand_off_store is not None)
         self._hasher = Workers("kvflow-keys", 1)
         self._writers = self._errands = 0
+        self._has_taker = False
+        """Whether a writer is about to take the queue, so that another would find it empty."""
         self._patience: asyncio.TimerHandle | None = None
         if traits:
             copies.on_work.append(self._start_writer)
@@ -151,9 +152,14 @@ class Offload:
         """News of a clear costs no round trip of its own."""
         if self._local:
             return await work
-        async with anyio.create_task_group() as group:
-            group.start_soon(self._generations.agree)
-            return await work
+        agreeing = asyncio.create_task(self._generations.agree())  # A task group costs far more.
+        try:
+            result = await work
+            await agreeing
+        except (Exception, asyncio.CancelledError):
+            agreeing.cancel()
+            raise
+        return result
 
     async def load_hit(self, sequence: core.Sequence) -> NDArray[np.uint8]:
         """For each page that only a store has: 1 + the store that it came from, or 0."""
@@ -258,14 +264,18 @@ class Offload:
         self._progress.advance()
 
     def _start_writer(self) -> None:
-        if self._writers < _WRITERS and self._books.has_unstored and not self._tasks.stopped:
+        if self._has_taker or self._writers == _WRITERS or self._tasks.stopped:
+            return
+        if self._books.has_unstored:
             self._writers += 1
+            self._has_taker = True
             self._tasks.run(self._write())
 
     async def _write(self) -> None:
         await detach()
-        while self._books.has_unstored:
+        while True:
             await self.learn_generation()
+            self._has_taker = False
             if (batch := self._books.take_writes(_BATCH_BYTES)) is None:
                 break
             ticket, tier, (keys, slots), used_at, depths = batch
@@ -276,6 +286,9 @@ class Offload:
                 on_host=tier == HOST,
                 staged=partial(self._staged, ticket),
             )
+            if self._has_taker or not self._books.has_unstored:
+                break
+            self._has_taker = True
             await detach()  # A store that is backing off answers without ever waiting.
         self._writers -= 1
         if not self._writers and self._patience is not None:

@@ -134,6 +134,9 @@ class Link:
         self._lookups = Backoff()
         self.agreement = Agreement(self._ask_generation, self.traits.shared, timeout)
         self._agreements = Backoff()
+        # What never waits needs no deadline. A wrapper, which has no `in_place`, might wait.
+        self._is_instant = self.traits.instant and self.traits.in_place > 0
+        self._recorded = 0
 
     def accepts(self, channel: Channel, staging_size: int) -> bool:
         """False while backed off, or while hung I/O holds half of the staging."""
@@ -164,7 +167,8 @@ class Link:
             if self._lookups.paused(_now()):
                 return None
             rows = slice(start, start + _KEYS_PER_LOOKUP)
-            if (held := await self._ask(functools.partial(ask, rows), self._lookups)) is None:
+            call = functools.partial(ask, rows)
+            if (held := await self._ask(call, self._lookups, self._is_instant)) is None:
                 return None
             found[rows] = held
         return found
@@ -180,6 +184,7 @@ class Link:
 
     def switch(self, namespace: bytes) -> None:
         self.agreement.begin_anew()
+        self._recorded = 0
         try:
             self.store.switch(namespace)
         except Exception:
@@ -285,13 +290,19 @@ class Link:
             recorded = await self.store.agree(generation)
             if recorded is not None and not 0 <= (recorded := int(recorded)) < GENERATIONS:
                 raise ValueError("no generation")
+            self._recorded = recorded or 0
             return recorded
 
-        return None if self._agreements.paused(_now()) else await self._ask(ask, self._agreements)
+        if self._agreements.paused(_now()):
+            return None
+        instant = self._is_instant and generation <= self._recorded
+        return await self._ask(ask, self._agreements, instant)
 
-    async def _ask(self, call: Callable[[], Awaitable[T]], backoff: Backoff) -> T | None:
+    async def _ask(
+        self, call: Callable[[], Awaitable[T]], backoff: Backoff, instant: bool = False
+    ) -> T | None:
         try:
-            if asyncio.current_task() is None:  # Only an instant store is asked outside a task.
+            if instant or asyncio.current_task() is None:  # Only such a store is asked outside one.
                 answer = await call()
             else:
                 answer = await self._questions.limit(self._timeout, call)

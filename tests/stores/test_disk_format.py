@@ -60,7 +60,9 @@ async def filled(folder, sizes):
 def test_the_checksum_is_crc32c_on_every_processor():
     assert crc(b"123456789") == 0xE3069283
     data = np.frombuffer(content(0, 100_000), np.uint8)
-    for start, size in [(0, 0), (1, 7), (3, 24_575), (0, 24_576), (5, 73_737), (0, 100_000)]:
+    for start, size in [(0, 0), (1, 7), (3, 24_575), (0, 24_576), (5, 73_737), (0, 100_000)] + [
+        (0, size) for size in (4031, 4032, 4096, 32_768)
+    ]:
         memory = data.ctypes.data + start, size
         assert checksum(b"key", *memory) == checksum(b"key", *memory, portable=True)
         assert checksum(b"key", *memory) == crc(b"key" + data[start : start + size].tobytes())
