@@ -132,12 +132,13 @@ async def _threads(opened: _Opener, namespace: bytes) -> None:
     """calls may overlap, on the same names too"""
 
     async def use(store: Store, sample: _Sample) -> None:
-        await sample.write(store)
-        await sample.expect(store, True)
+        # One of two writes of a name may return first, and leave the work to the other.
+        await asyncio.gather(sample.write(store), sample.write(store))
+        await asyncio.gather(sample.expect(store, True), sample.expect(store, True))
 
     samples = [_Sample([40_000] * 16) for _ in range(8)]
     async with opened(namespace) as store:
-        uses = [use(store, sample) for sample in samples for _ in range(2)]
+        uses = [use(store, sample) for sample in samples]
         for outcome in await asyncio.gather(*uses, return_exceptions=True):
             if outcome is not None:
                 raise outcome
