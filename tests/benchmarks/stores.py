@@ -1,4 +1,6 @@
-"""What the stores cost, through a manager on the cpu device. It needs a Valkey or Redis server.
+"""What the stores cost, through a manager on the cpu device. Each figure is a median.
+
+It needs a Valkey or Redis server.
 
 rates   GB/s and CPU seconds per GB, storing and loading: the best of five rounds of 128 MiB
 loop    The CPU time of the event loop's thread for one cold request, until every page is stored
@@ -7,6 +9,7 @@ trips   The round trips of a hit, through a proxy that adds a delay each way
 
 import argparse
 import asyncio
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -102,16 +105,30 @@ async def rates_of(tier, page_bytes, server, **settings):
     return figures
 
 
+def rates_of_peer(command, server, folder):
+    """It prints lines of RESULT and the same figures, for the adapters fs_native and resp."""
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        command = [*shlex.split(command), own, str(server.port)]
+        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    server.call("FLUSHALL")
+    return [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT")]
+
+
 async def rates(arguments, server, folder):
-    if arguments.peer:
-        command = [*shlex.split(arguments.peer), str(folder / "peer"), str(server.port)]
-        lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        print(*(line[7:] for line in lines.splitlines() if line.startswith("RESULT")), sep="\n")
-        server.call("FLUSHALL")
-    for size in (32 << 10, 512 << 10, 2 << 20):
-        disk = {"disk_path": folder / str(size), "disk_size": 6 * VOLUME}
-        print(json.dumps(await rates_of("disk", size, server, **disk)), flush=True)
-        print(json.dumps(await rates_of("remote", size, server, remote_url=server.url)), flush=True)
+    runs = collections.defaultdict(list)
+    for _ in range(arguments.runs):
+        rows = rates_of_peer(arguments.peer, server, folder) if arguments.peer else []
+        for size in (32 << 10, 512 << 10, 2 << 20):
+            with tempfile.TemporaryDirectory(dir=folder) as disk:
+                rows.append(await rates_of("disk", size, server, disk_path=disk, disk_size="1GiB"))
+            rows.append(await rates_of("remote", size, server, remote_url=server.url))
+        for row in rows:
+            print(json.dumps(row), file=sys.stderr, flush=True)
+            runs[row.pop("page_bytes"), row.pop("adapter")].append(list(row.values()))
+    print("| Page, KiB | Store | Storing: GB/s | CPU s per GB | Loading: GB/s | CPU s per GB |")
+    for (size, name), figures in sorted(runs.items()):
+        cells = (f"{cell:.2f}" for cell in np.median(figures, axis=0))
+        print("", size >> 10, name, *cells, "", sep=" | ")
     memory, results = np.random.default_rng(0).integers(0, 256, VOLUME, np.uint8), []
     for _ in range(5):
         with timed(results):
