@@ -167,6 +167,20 @@ async def test_what_no_turn_will_resume_from_goes_first(eviction, layer, pages, 
 
 
 @either_policy
+async def test_passed_windows_do_not_take_the_rest_of_their_slabs_with_them(eviction):
+    rng, layers = random.Random(0), [FULL] * 2 + [windowed(64)] * 11
+    talks, lost = [prompt(number, 64 * BLOCK) for number in range(6)], 0
+    options = {"eviction": eviction, "pages": 2999, "max_chunk_tokens": 32 * BLOCK}
+    async with open_manager(*layers, **options) as manager:
+        for turn in range(30):
+            for number, talk in enumerate(talks):
+                lost += await chat(manager, talk) < len(talk) - 40 and turn > 0
+                talk += prompt(100 + 10 * turn + number, rng.randrange(1, 40))
+            await chat(manager, prompt(1000 + turn, rng.randrange(30, 60) * BLOCK))
+    assert lost < 15  # Of 174 turns.
+
+
+@either_policy
 @pytest.mark.parametrize("layer", [windowed(24), STATE])
 async def test_where_prompts_part_stays_a_place_to_resume_from(eviction, layer):
     system = prompt(0, 8 * BLOCK)
