@@ -63,9 +63,9 @@ def model_of(config: Any) -> object:
         },
         default=str,
     )
-    draft_path = draft.speculative_draft_model_path
+    draft_path, downloads = draft.speculative_draft_model_path, options.download_dir
     return facts | {
-        "weights": _revision(options.model_path, options.revision),
+        "weights": revision_of(options.model_path, options.revision, downloads),
         "random_weights": options.load_format == "dummy" and [context.get_device().random_seed],
         "architecture": architecture,
         # These kinds of RoPE are scaled by the longest sequence.
@@ -75,7 +75,10 @@ def model_of(config: Any) -> object:
         "media": context.get_mm().mm_process_config,
         "draft": [getattr(draft, name, None) for name in _OF_DRAFT],
         "draft_weights": draft_path
-        and [draft_path, _revision(draft_path, draft.speculative_draft_model_revision)],
+        and [
+            draft_path,
+            revision_of(draft_path, draft.speculative_draft_model_revision, downloads),
+        ],
     }
 
 
@@ -86,16 +89,15 @@ def current_weights() -> str:
     return json.dumps([context.get_model().model_path, context.get_serving().weight_version])
 
 
-def _revision(name: str, given: str | None) -> object:
+def revision_of(name: str, given: str | None, downloads: str | None = None) -> object:
     """A hub model's commit, since a branch moves. Local files stand in for one."""
     path = Path(name)
     if not path.exists():
         from huggingface_hub import try_to_load_from_cache
 
         try:
-            cached = try_to_load_from_cache(
-                name, "config.json", context.get_model().download_dir, given
-            ) or try_to_load_from_cache(name, "config.json", revision=given)
+            cached = try_to_load_from_cache(name, "config.json", downloads, given)
+            cached = cached or try_to_load_from_cache(name, "config.json", revision=given)
         except ValueError:  # It is an object store's URL.
             return given
         if not isinstance(cached, str):

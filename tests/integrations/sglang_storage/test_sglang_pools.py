@@ -20,6 +20,8 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host import common, dsa, mamba, mha, mla
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 
+from kvflow.integrations.sglang.engine import revision_of
+
 PAGE, LAYERS, TOKENS = 64, 3, 512
 CPU = torch.device("cpu")
 DYNAMIC = {
@@ -275,3 +277,19 @@ def test_a_pool_in_two_transfers_fails_with_either(disk):
         storage.batch_set_v2([transfer(pools, "swa", [1])])
         both = [transfer(pools, "swa", [0]), transfer(pools, "swa", [1])]
         assert storage.batch_get_v2(both) == {"swa": [False]}
+
+
+def test_weights_are_known_by_their_commit_or_their_files(tmp_path):
+    commit, repository = "ab" * 20, tmp_path / "models--maker--model"
+    for file in (f"snapshots/{commit}/config.json", "refs/main"):
+        (repository / file).parent.mkdir(parents=True)
+        (repository / file).write_text(commit)
+    assert revision_of("maker/model", None, str(tmp_path)) == commit
+    assert revision_of("maker/model", "main", str(tmp_path)) == commit
+    assert revision_of(str(repository / "snapshots" / commit), None) == commit
+    assert revision_of("s3://bucket/model", "v2") == "v2"
+    (tmp_path / "model.safetensors").write_text("weights")
+    before = revision_of(str(tmp_path), None)
+    (tmp_path / "model.safetensors").write_text("new weights")
+    assert before != revision_of(str(tmp_path), None)
+    assert revision_of(str(tmp_path), "v2") == "v2"
