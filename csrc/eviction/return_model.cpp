@@ -15,7 +15,6 @@ constexpr float kMemory = 128, kRecentMemory = 16;
 constexpr float kLeastReturns = 8, kHalfConfident = 32;
 // Recent returns this many times more or fewer than predicted mean other traffic.
 constexpr float kSurprise = 2.5f;
-constexpr int kBinsAhead = 12;
 constexpr int kSharedGrowth = ReturnModel::kGrowths - 1;
 
 }  // namespace
@@ -82,7 +81,8 @@ void ReturnModel::fit_each(std::span<Factor> factors) {
 // time to give up at: the Gittins index.
 float ReturnModel::worth_from(const Curve& chances, int bin) {
   float hits = 0, time = 0, waiting = 1, best = 0;
-  for (int later = bin; later < std::min(bin + kBinsAhead, kBins); ++later) {
+  // It ends once even the return of all that still wait could not make a later time better.
+  for (int later = bin; later < kBins && hits + waiting > best * time; ++later) {
     float chance = std::min(chances[later], 1.f);
     hits += waiting * chance;
     time += waiting * (1 - chance / 2) * (kEdges[later + 1] - kEdges[later]);
@@ -95,7 +95,7 @@ float ReturnModel::worth_from(const Curve& chances, int bin) {
 void ReturnModel::rate(int rhythm) {
   Curve& chances = chances_[rhythm];
   const int rated = std::min(bins_ + 1, kBins);
-  for (int bin = 0; bin < std::min(rated + kBinsAhead, kBins); ++bin) {
+  for (int bin = 0; bin < kBins; ++bin) {
     float chance = kFirstChance * ages_[bin].value * cells_[rhythm][bin].value;
     chances[bin] = std::max(rhythm ? chance * beats_[beat(rhythm, bin)].value : chance, 0x1p-30f);
   }

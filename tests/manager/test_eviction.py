@@ -119,6 +119,19 @@ async def test_it_follows_each_conversation_s_rhythm():
     assert sum(map(bool, adaptive[-200::2])) >= 85
 
 
+async def test_a_new_prefix_is_worth_keeping_even_if_none_returns_for_hundreds_of_requests():
+    rng, turns = random.Random(0), []
+    for number in range(1500):
+        time = number
+        for turn in range(1, 10):
+            turns.append((time, prompt(number, turn * BLOCK + 1)))
+            time += 200 * rng.lognormvariate(0, 0.5)
+            if time > 1500 or rng.random() < 0.35:
+                break
+    adaptive, lru = await under_each_policy([tokens for _, tokens in sorted(turns)], pages=2400)
+    assert sum(adaptive) > 0.985 * sum(lru)
+
+
 async def test_a_shared_prefix_outlasts_the_branches_that_are_worth_keeping():
     system = prompt(77, 4 * BLOCK)
     prompts = [system + tokens for tokens in favourites_among_scans(300)]
