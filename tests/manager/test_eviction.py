@@ -181,16 +181,15 @@ async def test_what_no_turn_will_resume_from_goes_first(eviction, layer, pages, 
 
 @either_policy
 async def test_passed_windows_do_not_take_the_rest_of_their_slabs_with_them(eviction):
-    rng, layers = random.Random(0), [FULL] * 2 + [windowed(64)] * 11
-    talks, lost = [prompt(number, 64 * BLOCK) for number in range(6)], 0
-    options = {"eviction": eviction, "pages": 2999, "max_chunk_tokens": 32 * BLOCK}
+    rng, layers = random.Random(0), [FULL] * 5 + [windowed(64)] * 26
+    talks = [prompt(number, 200 * BLOCK) for number in range(8)]
+    options = {"eviction": eviction, "pages": 28_000, "max_chunk_tokens": 128 * BLOCK}
     async with open_manager(*layers, **options) as manager:
-        for turn in range(30):
+        for turn in range(20):
             for number, talk in enumerate(talks):
-                lost += await chat(manager, talk) < len(talk) - 40 and turn > 0
+                assert await chat(manager, talk) >= (len(talk) - 40 if turn else 0)
                 talk += prompt(100 + 10 * turn + number, rng.randrange(1, 40))
-            await chat(manager, prompt(1000 + turn, rng.randrange(30, 60) * BLOCK))
-    assert lost < 15  # Of 174 turns.
+            await chat(manager, prompt(1000 + turn, rng.randrange(100, 200) * BLOCK))
 
 
 @either_policy
