@@ -110,8 +110,10 @@ async def sleep(worker: Worker) -> None:
         with contextlib.suppress(OutOfPagesError):
             await manager.sleep(timeout=world.random.choice((3 * TICK, 30 * TICK, 3)))
             world.note("asleep", worker.name)
-            if worker.sleeps == alone and any(
-                one.pages and one.pages.size for one in worker.devices
+            if (
+                worker.sleeps == alone
+                and not world.pages
+                and any(one.pages and one.pages.size for one in worker.devices)
             ):
                 raise LeakError("device memory is still mapped after sleep")
             await asyncio.sleep(TICK * world.random.choice((0, 2, 10)))
@@ -125,7 +127,7 @@ async def sleep(worker: Worker) -> None:
 @action(2)
 async def resize(worker: Worker) -> None:
     world = worker.world
-    tier = world.random.choice(("device", "host", *(["disk"] if worker.disks else [])))
+    tier = world.random.choice(["host"] + ["device"] * (not world.pages) + ["disk"] * world.disks)
     size = int(world.config.device_size * world.random.choice((0, 0.5, 0.7, 0.9, 1, 2)))
     world.note("to size", (tier, size))
     worker.resized = True

@@ -17,6 +17,7 @@ from kvflow.errors import DeviceError
 from kvflow.ranks import Ranks
 from kvflow.runtime.orders import Orders, Report
 from kvflow.stores.store import Store
+from kvflow.testing.simulator.models import own_tensors
 from kvflow.testing.simulator.provenance import Bytes
 from kvflow.testing.simulator.streams import Row, Stream, StreamDevice, StreamEngine
 from kvflow.testing.simulator.world import TICK, World
@@ -50,7 +51,7 @@ class Rank(Worker):
         self.answers = True
         model = attrs.evolve(config.model, shard_id=f"rank-{number}")
         own = attrs.evolve(config, model=model, device=self.device, stream=self.stream)
-        super().__init__(own, number)
+        super().__init__(own, number, tensors=own_tensors(own, world.pages))
 
     def _make_stores(self, config: Config) -> list[Store]:
         return self._given
@@ -60,7 +61,7 @@ class Cluster:
     """It stands where a StreamEngine does. Each pass goes to every rank, behind a message."""
 
     def __init__(self, world: World, config: Config, stores: Sequence[list[Store]]) -> None:
-        self._world, self.ranks = world, Ranks(len(stores), timeout=_TIMEOUT)
+        self._world, self.ranks = world, Ranks(len(stores), pages=world.pages, timeout=_TIMEOUT)
         self.members = [Rank(world, config, *numbered) for numbered in enumerate(stores)]
         self.lost = False
         self._pause = _QUICKEST

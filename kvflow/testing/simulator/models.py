@@ -6,11 +6,13 @@ from random import Random
 from typing import Any
 
 import attrs
+import numpy as np
 
 from kvflow.config import ADMISSION_POLICIES, EVICTION_POLICIES, Config
 from kvflow.layout.capacity import Capacity
 from kvflow.layout.groups import Layout
 from kvflow.model import (
+    DTYPE_BITS,
     Attention,
     Buffer,
     CrossAttention,
@@ -96,3 +98,29 @@ def random_config(random: Random) -> tuple[Config, int]:
     size = slabs * least.slab_bytes
     host = random.choice((0, 0, size // 3, size, 3 * size))
     return attrs.evolve(config, device_size=size, host_size=host), length
+
+
+def random_pages(random: Random, config: Config, length: int) -> dict[str, int]:
+    """By group, how many pages an engine's own tensors hold."""
+    layout = Layout(config)
+    needed = Capacity(config, layout, layout.carve(0)).pages_needed(length)
+    return {
+        group.name: 1 + round(pages * random.choice((1, 1.3, 2, 3)))
+        for group, pages in zip(layout.groups, needed, strict=True)
+    }
+
+
+def own_tensors(config: Config, pages: dict[str, int] | None) -> list[dict[str, Any]] | None:
+    if pages is None:
+        return None
+    layout, first_draft = Layout(config), len(config.model.layers)
+    models = filter(None, (config.model, config.draft_model))
+    tensors: list[dict[str, Any]] = [{} for model in models for _ in model.layers]
+    for (draft, layer, buffer), location in layout.locations.items():
+        names = ("values", "scales") if buffer is None else (buffer, f"{buffer} scales")
+        count = pages[layout.groups[location.group].name]
+        for name, part in zip(names, (location.values, location.scales), strict=True):
+            if part is not None:
+                dtype = "uint8" if DTYPE_BITS[part.dtype] == 8 else part.dtype
+                tensors[draft * first_draft + layer][name] = np.zeros((count, *part.shape), dtype)
+    return tensors

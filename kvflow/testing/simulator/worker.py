@@ -24,6 +24,7 @@ from kvflow.testing.engine import WrongBytesError
 from kvflow.testing.simulator.cluster import Cluster
 from kvflow.testing.simulator.counters import check_none_fell
 from kvflow.testing.simulator.faults import decide, misbehave
+from kvflow.testing.simulator.models import own_tensors
 from kvflow.testing.simulator.provenance import Provenance
 from kvflow.testing.simulator.streams import Stream, StreamDevice, StreamEngine
 from kvflow.testing.simulator.world import TICK, Job, World
@@ -55,7 +56,10 @@ class Worker:
             self.manager = CheckedManager(config, stores[0], ranks=self.cluster.ranks)
         else:
             self.devices = [StreamDevice()]
-            self.manager = CheckedManager(attrs.evolve(config, device=self.devices[0]), self.stores)
+            config = attrs.evolve(config, device=self.devices[0])
+            self.manager = CheckedManager(
+                config, self.stores, tensors=own_tensors(config, world.pages)
+            )
         if config.tokens_per_block % 2 == 0:  # So that even a small clear takes many turns.
             self.manager._sweeper.pages_per_turn = 2
         for device in self.devices:

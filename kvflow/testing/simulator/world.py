@@ -17,7 +17,7 @@ from kvflow.config import Config
 from kvflow.errors import ConfigError
 from kvflow.layout.scope import EncoderInput, Media
 from kvflow.manager import KVCacheManager
-from kvflow.testing.simulator.models import random_config
+from kvflow.testing.simulator.models import random_config, random_pages
 from kvflow.testing.simulator.provenance import Clears
 from kvflow.testing.store import ControlledStore
 
@@ -90,11 +90,20 @@ class World:
         while True:
             with contextlib.suppress(ConfigError):
                 self.config, self.length = random_config(self.random)
-                return
+                break
+        self.pages = (
+            random_pages(self.random, self.config, self.length) if self.chance(0.1) else None
+        )
+        """Those of the engine's own tensors, if it has any."""
 
     def describe(self) -> str:
         settings = {name: getattr(self.config, name) for name in _DESCRIBED}
-        settings |= {"stores": self._stores, "ranks": self.ranks, "fault_rate": self.fault_rate}
+        settings |= {
+            "stores": self._stores,
+            "ranks": self.ranks,
+            "pages": self.pages,
+            "fault_rate": self.fault_rate,
+        }
         return "\n".join(f"{name}: {value}" for name, value in settings.items())
 
     def chance(self, probability: float) -> bool:
