@@ -186,6 +186,8 @@ class Client:
                 self._world.at_next["lookup"].append(partial(self._world.note, "late look-up"))
             row.cache.look_up()
             await asyncio.sleep(self._world.delay() / 4)
+        if self._world.chance(0.04):  # The weights change while it waits.
+            await set_revision(self._worker)
         row.provenance.floor = self._worker.floor
         row.provenance.since = len(self._worker.revisions) - 1
         await row.cache.resume()

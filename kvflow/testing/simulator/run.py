@@ -132,15 +132,20 @@ class _Run:
         clients = (0, 0, 1) if scheduled else (2, 3) if comes_back else (2, 3, 3, 4, 6)
         await self._wave(random.choice(clients))
         world.repeats = 1
+        if stores and world.chance(0.4):  # To a manager with nothing in memory, before any clear.
+            index = random.randrange(len(self._fleet))
+            actions.start_action(self._fleet[index], actions.restart, within=0)
+            await world.until_over()
+            await self._wave(random.randint(1, 3), self._fleet[index])
         for _ in range(random.choice((1, 1, 1, 1, 1, 2)) if comes_back else 0):
             await self._interlude()
             if world.chance(0.3):
                 actions.start_action(self._worker(), within=8)
             await self._wave(random.randint(1, 3))
 
-    async def _wave(self, clients: int) -> None:
+    async def _wave(self, clients: int, only: Worker | None = None) -> None:
         for _ in range(clients):
-            (Wanderer if self._world.chance(0.25) else Client)(self._worker()).start()
+            (Wanderer if self._world.chance(0.25) else Client)(only or self._worker()).start()
         await self._world.until_over()
         self._world.at_next.clear()
 
