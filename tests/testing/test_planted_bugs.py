@@ -1,7 +1,14 @@
-"""Bugs planted in the real manager, each of which the harness must find."""
+"""Bugs planted in the real manager, each of which the harness must find.
+
+Run this file to record the first seed that finds each. An outdated record costs only time.
+"""
 
 import asyncio
 import contextlib
+import itertools
+import json
+import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,14 +17,19 @@ import kvflow
 from kvflow._native import core
 from kvflow.devices.device import Route
 from kvflow.placement import NEW
-from kvflow.runtime import origins
+from kvflow.runtime import origins, ranked_shard
 from kvflow.runtime.copies import Copies
+from kvflow.runtime.generations import Generations
 from kvflow.runtime.handlers import Handlers
 from kvflow.runtime.lifetime import Lifetime
 from kvflow.runtime.offload import Offload
+from kvflow.runtime.orders import Dispatcher
 from kvflow.runtime.origins import Origins
 from kvflow.runtime.progress import Progress
+from kvflow.runtime.ranked_shard import RankedStores
 from kvflow.runtime.request import Request
+from kvflow.runtime.room import DEVICE, Room
+from kvflow.runtime.shard import LocalShard
 from kvflow.stores.chain import StoreChain
 from kvflow.testing import (
     LeakError,
@@ -29,9 +41,16 @@ from kvflow.testing import (
 from kvflow.testing.simulator import SimulationError, simulate
 from kvflow.testing.simulator.world import World
 
+RECORD = Path(__file__).with_name("planted_seeds.json")
+SEEDS_IN_CI = 4000
+
 
 @pytest.fixture
 def plant(monkeypatch):
+    return planter(monkeypatch)
+
+
+def planter(monkeypatch):
     """`@plant(owner, name)` replaces a function with one that is given the real one first."""
 
     def at(owner, name):
@@ -132,8 +151,8 @@ def failed_copy_taken_for_good(plant):
 
 
 def clear_that_skips_the_stores(plant):
-    @plant(Offload, "clear")
-    async def _(clear, offload):
+    @plant(Generations, "clear_stores")
+    async def _(clear, generations):
         pass
 
 
@@ -146,11 +165,10 @@ def hand_off_after_a_clear(plant):
 def failed_clear_forgotten(plant):
     """Memory is emptied, and the manager goes back to the store's generation."""
 
-    @plant(Offload, "clear")
-    async def _(clear, offload):
-        generations = offload._generations
+    @plant(Generations, "clear_stores")
+    async def _(clear, generations):
         try:
-            await clear(offload)
+            await clear(generations)
         except kvflow.StoreError:
             generations._adopt(0)
             generations.recorded = True
@@ -193,53 +211,143 @@ def lost_wake_up(plant):
         advance(progress)
 
 
-BUGS = [
-    # With each, the first seed that finds it. If seeds change their course, the search goes on.
-    (skipped_release, LeakError, "", 0),
-    (page_freed_under_a_copy, WrongBytesError, "", 40),
-    (page_freed_under_a_forward_pass, WrongBytesError, "", 244),
-    (page_freed_under_a_read, WrongBytesError, "", 28),
-    (hit_that_one_group_lacks, WrongBytesError, "", 11),
-    (window_off_by_one, WrongBytesError, "", 9),
-    (salt_left_out_of_the_key, WrongBytesError, "", 11),
-    (failed_copy_taken_for_good, WrongBytesError, "", 87),
-    (clear_that_skips_the_stores, WrongBytesError, "before clear", 142),
-    (hand_off_after_a_clear, WrongBytesError, "before a clear", 18),
-    (failed_clear_forgotten, WrongBytesError, "before clear", 556),
-    (idle_worker_writes_back_at_closing, WrongBytesError, "before clear", 326),
-    (unpublished_request_shared_after_a_hand_off, WrongBytesError, "unpublished", 507),
-    (ticket_that_works_twice, kvflow.AuditError, "ticket", 620),
-    (promise_one_page_short, kvflow.OutOfPagesError, "", 5),
-    (lost_wake_up, StallError, "", 7),
-]
-NEED_A_SHARED_STORE = {
-    page_freed_under_a_read,
-    hand_off_after_a_clear,
-    failed_clear_forgotten,
-    idle_worker_writes_back_at_closing,
-    unpublished_request_shared_after_a_hand_off,
-    ticket_that_works_twice,
+def load_that_one_rank_failed(plant):
+    @plant(RankedStores, "load")
+    async def _(load, stores, pages):
+        return np.max(await stores._each(np.zeros(len(pages.keys), np.uint8), "load", *pages), 0)
+
+
+def copy_that_one_rank_failed(plant):
+    @plant(ranked_shard, "_first_error")
+    def _(first_error, results):
+        return first_error(results[:1])
+
+
+def order_that_ends_with_the_quickest_rank(plant):
+    @plant(Dispatcher, "_take_result")
+    def _(take_result, dispatcher, rank, number, result):
+        for each in range(dispatcher.count) if number >= 0 else [rank]:
+            take_result(dispatcher, each, number, result)
+
+
+def silent_rank_awaited_for_ever(plant):
+    @plant(Dispatcher, "_tick")
+    def _(tick, dispatcher):
+        pass
+
+
+def sleep_that_does_not_wait(plant):
+    """It starts to move the pages, and unmaps them at once."""
+
+    @plant(core.Books, "vacate_end")
+    def _(vacate_end, books, tier):
+        return vacate_end(books, tier) or (tier == DEVICE and not any(books.promised()))
+
+
+def sleep_that_keeps_its_memory(plant):
+    @plant(LocalShard, "allocate")
+    def _(allocate, shard, tier, slabs):
+        return allocate(shard, tier, slabs or tier == DEVICE)
+
+
+def revision_left_out_of_the_key(plant):
+    """Memory is emptied, and the stores go on serving."""
+
+    @plant(Room, "set_revision")
+    def _(set_revision, room, revision):
+        pass
+
+
+def waiting_request_keeps_its_revision(plant):
+    @plant(Origins, "_forget_prefixes")
+    def _(forget_prefixes, origins):
+        scopes = {request.sequence: request.sequence.scope for request in origins._placements}
+        forget_prefixes(origins)
+        for sequence, scope in scopes.items():
+            sequence.scope = scope
+
+
+def anywhere(world):
+    return True
+
+
+def with_a_store(world):
+    return world.remote or world.disks
+
+
+def with_a_shared_store(world):
+    return world.remote
+
+
+def with_ranks(world):
+    return world.ranks > 1
+
+
+def with_faulty_ranks(world):
+    return with_ranks(world) and world.fault_rate
+
+
+BUGS = {
+    # How each shows, words of the message, and the seeds that are worth trying.
+    skipped_release: (LeakError, "", anywhere),
+    page_freed_under_a_copy: (WrongBytesError, "", anywhere),
+    page_freed_under_a_forward_pass: (WrongBytesError, "", anywhere),
+    page_freed_under_a_read: (WrongBytesError, "", with_a_shared_store),
+    hit_that_one_group_lacks: (WrongBytesError, "", with_a_store),
+    window_off_by_one: (WrongBytesError, "", anywhere),
+    salt_left_out_of_the_key: (WrongBytesError, "", anywhere),
+    failed_copy_taken_for_good: (WrongBytesError, "", lambda world: world.fault_rate),
+    clear_that_skips_the_stores: (WrongBytesError, "before clear", with_a_store),
+    hand_off_after_a_clear: (WrongBytesError, "before a clear", with_a_shared_store),
+    failed_clear_forgotten: (WrongBytesError, "before clear", with_a_shared_store),
+    idle_worker_writes_back_at_closing: (WrongBytesError, "before clear", with_a_shared_store),
+    unpublished_request_shared_after_a_hand_off: (
+        WrongBytesError,
+        "unpublished",
+        lambda world: world.remote and world.secrecy,
+    ),
+    ticket_that_works_twice: (kvflow.AuditError, "ticket", with_a_shared_store),
+    promise_one_page_short: (kvflow.OutOfPagesError, "", anywhere),
+    lost_wake_up: (StallError, "", anywhere),
+    load_that_one_rank_failed: (
+        WrongBytesError,
+        "",
+        lambda w: with_faulty_ranks(w) and with_a_store(w),
+    ),
+    copy_that_one_rank_failed: (WrongBytesError, "", with_faulty_ranks),
+    order_that_ends_with_the_quickest_rank: (WrongBytesError, "", with_ranks),
+    silent_rank_awaited_for_ever: (StallError, "", with_ranks),
+    sleep_that_does_not_wait: (WrongBytesError, "", anywhere),
+    sleep_that_keeps_its_memory: (LeakError, "still mapped", anywhere),
+    revision_left_out_of_the_key: (WrongBytesError, "revision", with_a_store),
+    waiting_request_keeps_its_revision: (WrongBytesError, "revision", with_a_store),
 }
 
 
-@pytest.mark.parametrize(
-    ("bug", "symptom", "words", "first"), BUGS, ids=[bug.__name__ for bug, *_ in BUGS]
-)
-def test_the_simulator_finds(bug, symptom, words, first, plant, monkeypatch):
-    def failure(seed):
-        try:
-            simulate(seed)
-        except SimulationError as error:
-            return error
+def failure(seed):
+    try:
+        simulate(seed)
+    except SimulationError as error:
+        return error
 
+
+def search(bug, first=()):
+    """With `bug` planted: the failure of the first seed that finds it."""
+    symptom, words, worth_trying = BUGS[bug]
+    seeds = itertools.chain(first, (n for n in range(SEEDS_IN_CI) if worth_trying(World(n))))
+    for found in filter(None, map(failure, seeds)):
+        if isinstance(found.__cause__, symptom) and words in str(found):
+            return found
+    raise AssertionError(f"no seed below {SEEDS_IN_CI} finds {bug.__name__}")
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_simulator_finds(bug, plant, monkeypatch):
+    recorded = json.loads(RECORD.read_text()).get(bug.__name__, 0)
     bug(plant)
-    seeds = (n for n in (first, *range(4000)) if bug not in NEED_A_SHARED_STORE or World(n).remote)
-    failures = filter(None, map(failure, seeds))
-    found = next(
-        one for one in failures if isinstance(one.__cause__, symptom) and words in str(one)
-    )
-    seed = found.simulation.seed
-    print(f"{bug.__name__} is found by seed {seed}")
+    found = search(bug, [recorded])
+    if (seed := found.simulation.seed) != recorded:
+        print(f"seed {recorded} no longer finds it, so this is slow; run `python {__file__}`")
     assert f"--seeds {seed} --trace" in str(found)
     assert str(failure(seed)) == str(found)
     monkeypatch.undo()
@@ -260,3 +368,14 @@ async def test_the_canceller_finds_a_cancellation_swallowed_by_suspend(plant, kv
 
     with pytest.raises(SwallowedCancellationError):
         await cancel_at_each_await(handler, kvflow_config)
+
+
+if __name__ == "__main__":
+    logging.getLogger("kvflow").addHandler(logging.NullHandler())
+    seeds = {}
+    for bug in BUGS:
+        with pytest.MonkeyPatch.context() as patch:
+            bug(planter(patch))
+            seeds[bug.__name__] = search(bug).simulation.seed
+        print(bug.__name__, seeds[bug.__name__], flush=True)
+    RECORD.write_text(json.dumps(seeds, indent=2) + "\n")
