@@ -86,11 +86,25 @@ class Worker:
         if self.cluster:
             await self.cluster.open()
             self.manager.watch(self.cluster.wake)
+        self._watch_loads()
         await self.manager.__aenter__()
         self.engine = self.cluster or StreamEngine(self.manager, world.fail)
         if world.chance(0.05):
             world.note("raising watcher")
             self.manager.watch(misbehave)
+
+    def _watch_loads(self) -> None:
+        """Whoever gets a freed page often wants the same bytes in it, and would notice nothing."""
+        offload = self.manager._offload
+        load_hit = offload.load_hit
+
+        async def watched(sequence: Any) -> Any:
+            sources = await load_hit(sequence)
+            if not any(request.sequence is sequence for request in self.manager._placements):
+                self.world.fail(WrongBytesError("pages were freed under a store's read"))
+            return sources
+
+        offload.load_hit = watched  # type: ignore[method-assign]
 
     def _decide(self, device: StreamDevice, operation: Operation) -> None:
         """A load into a freed page seldom meets its victim, so this does not wait for that."""
