@@ -212,6 +212,7 @@ class Offload:
         """All of it, or none."""
         keys, slots = self._parcel_slots(sequence, parcel)
         ticket = self._books.hold_pages(sequence, False)
+        self._errands += 1  # It outlasts its ticket, and may leave pinned pages to discard.
         await detach()
         saved = await self._stores.save(
             self._shard.pages(keys, slots, DEVICE),
@@ -225,6 +226,8 @@ class Offload:
             self._own(parcel, keys)
         else:
             await self._stores.discard(keys)
+        self._errands -= 1
+        self._progress.changed.notify()
         return parcel.keys is not None
 
     async def load_parcel(self, sequence: core.Sequence, parcel: Parcel) -> bool:

@@ -171,3 +171,20 @@ async def test_sleep_waits_for_a_pass_that_no_request_is_part_of():
         assert await stays_pending(sleeping)
         device.release()
         await sleeping
+
+
+async def test_closing_waits_to_discard_a_spill_that_was_recalled():
+    disk = ControlledStore()
+    async with checked_manager(config_of(), stores=[disk]) as manager:
+        async with manager.request([1, 2, 3]) as cache:
+            await FakeEngine(manager).feed(cache, [1, 2, 3])
+            await cache.suspend()
+            disk.hold("write")
+            with pytest.raises(kvflow.OutOfPagesError):
+                await manager.sleep(timeout=0.02)
+            await cache.resume()
+        settling = asyncio.create_task(manager.settle())
+        assert await stays_pending(settling)
+        disk.release()
+        await settling
+        assert not disk.pinned_keys
