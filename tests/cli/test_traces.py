@@ -227,10 +227,12 @@ def second(**change):
         (conversation({"t": 0, "out": 1}), "'in' is missing"),
         (conversation(call("soon", [1])), "t must be a number"),
         (conversation(call(0, [1]), block_size=0), "block_size must be"),
+        (conversation(call(float("nan"), [1])), "t must be a number"),
+        (TABLE + "#DIV/0!,5,5\n", "line .*#DIV/0!"),
         (conversation(7), "must be an object"),
         (LINES + conversation(call(0, [1])), "line 3: .*unlike the first"),
     ],
-    ids=range(33),
+    ids=range(35),
 )
 def test_a_bad_trace_gives_the_file_line_and_cause(read, content, cause):
     with pytest.raises(ConfigError, match=rf"trace\.txt.*{cause}"):

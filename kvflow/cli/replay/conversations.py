@@ -26,7 +26,8 @@ def _fields(pairs: object) -> dict[str, Any]:
         raise ValueError(f"each of requests must be an object, not {quoted(pairs)}")
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if fields.setdefault(squeezed(name), value) != value:
+        first = fields.setdefault(squeezed(name), value)
+        if first is not value and first != value:
             raise ValueError(f"{quoted(name)} is given twice, with different values; keep one")
     return fields
 

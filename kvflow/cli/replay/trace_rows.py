@@ -19,6 +19,7 @@ MAX_TITLE_LINES = 100
 
 _CHUNK = 2**16
 _REMARKS = ("#", "//", "```")
+_ERROR_CELL = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+[,;\t|])")  # A spreadsheet's, and so no remark.
 
 
 @attrs.frozen(eq=False)
@@ -151,7 +152,7 @@ def read_rows(file: TextFile) -> Iterator[Row]:
 def _table_rows(file: TextFile, line: int, header: list[str], separator: str) -> Iterator[Row]:
     _row(file, line, ((name, True) for name in header), separator)
     while text := _whole_line(file, line := line + 1):
-        if text.startswith(_REMARKS) or text.isspace():
+        if (text.startswith(_REMARKS) and not _ERROR_CELL.match(text)) or text.isspace():
             continue
         first = line
         while text.count('"') % 2 and len(text) < _CHUNK and (more := _whole_line(file, line + 1)):
