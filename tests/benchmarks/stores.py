@@ -26,6 +26,7 @@ import numpy as np
 
 import kvflow
 from kvflow._native.disk import checksum
+from kvflow.testing import checked_manager
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import servers
@@ -35,11 +36,11 @@ VOLUME = 128 << 20
 DELAY = 0.001
 
 
-def manager_of(page_bytes, pages, **settings):
+def manager_of(page_bytes, pages, kind=kvflow.KVCacheManager, **settings):
     layer = kvflow.Attention(kv_heads=1, head_dim=page_bytes // 64, dtype="float16")
     model = kvflow.ModelSpec(f"m{time.time_ns()}", [layer])
     size, chunk = (pages + 2) * page_bytes, (pages + 1) * 16
-    return kvflow.KVCacheManager(
+    return kind(
         kvflow.Config(model, device="cpu", device_size=size, max_chunk_tokens=chunk, **settings)
     )
 
@@ -77,9 +78,8 @@ def timed(results):
 async def rates_of(tier, page_bytes, server, **settings):
     pages, stores, loads = VOLUME // page_bytes, [], []
     content = np.random.default_rng(0).integers(0, 256, (pages, page_bytes), np.uint8)
-    async with manager_of(page_bytes, pages, **settings) as manager:
-        pool, changed = pool_of(manager), asyncio.Event()
-        manager.watch(changed.set)
+    async with manager_of(page_bytes, pages, checked_manager, **settings) as manager:
+        pool = pool_of(manager)
         for number in range(5):
             prompt = np.full(pages * 16 + 1, number, np.int32)
             async with manager.request(prompt) as cache:
@@ -87,9 +87,10 @@ async def rates_of(tier, page_bytes, server, **settings):
                 pool[cache.page_table(0)[:pages]] = content
                 with timed(stores):
                     await cache.commit(prompt[:-1])
-                    while manager.stats().tiers[tier].bytes_written < (number + 1) * VOLUME:
-                        changed.clear()
-                        await changed.wait()
+                    await manager.settle()
+                if manager.stats().tiers[tier].bytes_written < (number + 1) * VOLUME:
+                    stores.pop()  # It gave up waiting, so that was no whole round.
+                    await until_stored(manager, [tier], (number + 1) * VOLUME)
             await displace(manager, len(prompt))
             pool[1:] = 0
             with timed(loads):
@@ -128,7 +129,7 @@ async def rates(arguments, server, folder):
     print("| Page, KiB | Store | Storing: GB/s | CPU s per GB | Loading: GB/s | CPU s per GB |")
     for (size, name), figures in sorted(runs.items()):
         cells = (f"{cell:.2f}" for cell in np.median(figures, axis=0))
-        print("", size >> 10, name, *cells, "", sep=" | ")
+        print(f"| {size >> 10} | {name} | {' | '.join(cells)} |")
     memory, results = np.random.default_rng(0).integers(0, 256, VOLUME, np.uint8), []
     for _ in range(5):
         with timed(results):
