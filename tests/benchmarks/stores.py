@@ -1,10 +1,10 @@
-"""What the stores cost, through a manager on the cpu device. Each figure is a median.
+"""What the stores cost, through a manager on the cpu device.
 
 It needs a Valkey or Redis server.
 
 rates   GB/s and CPU seconds per GB, storing and loading: the best of five rounds of 128 MiB
 loop    The CPU time of the event loop's thread for one cold request, until every page is stored
-trips   The round trips of a hit, through a proxy that adds a delay each way
+trips   The round trips of a hit, from its best times with and without a proxy's delay each way
 """
 
 import argparse
@@ -15,7 +15,6 @@ import json
 import multiprocessing
 import shlex
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -172,12 +171,15 @@ async def loop(arguments, server, folder):
 
 
 def run_proxy(listener, port, delay):
+    forwarding = []
+
     async def pipe(reader, writer):
         loop = asyncio.get_running_loop()
         while data := await reader.read(1 << 22):
             loop.call_later(delay.value, writer.write, data)
 
     async def forward(reader, writer):
+        forwarding.append(asyncio.current_task())  # The loop alone would not keep it alive.
         theirs = await asyncio.open_connection(servers.HOST, port, limit=1 << 22)
         theirs[1].transport.max_size = writer.transport.max_size = 1 << 22
         writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -204,16 +206,16 @@ async def trips(arguments, server, folder):
         async with manager_of(size, TOKENS // 16, remote_url=url, io_timeout=10) as manager:
             await serve(manager, prompt)
             await until_stored(manager, ["remote"], TOKENS // 16 * size)
-            for delay.value in list(seconds) * 9:
+            for delay.value in [0.0, DELAY] * 40 + [20 * DELAY] * 5:
                 await displace(manager, len(prompt))
                 await asyncio.sleep(0.01 + 10 * delay.value)
                 start = time.perf_counter()
                 async with manager.request(prompt) as cache:
                     seconds[delay.value].append(time.perf_counter() - start)
                     assert cache.reused_tokens == TOKENS
-        direct = statistics.median(seconds.pop(0.0))
+        direct = min(seconds.pop(0.0))
         for added, times in seconds.items():
-            extra = (statistics.median(times) - direct) / (2 * added)
+            extra = (min(times) - direct) / (2 * added)
             print(f"{size:,}-byte pages, {added * 1000:.0f} ms each way: {extra:.1f} round trips")
     proxy.kill()
 
