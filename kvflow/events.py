@@ -12,7 +12,7 @@ import attrs
 from anyio.abc import ObjectReceiveStream
 from anyio.lowlevel import checkpoint
 
-from kvflow.layout.scope import adapter_of
+from kvflow.layout.scope import adapter_of, media_of
 from kvflow.runtime.copies import Copies
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.generations import Generations
@@ -38,6 +38,8 @@ class Stored:
     parent_hash: int | None
     tokens: Sequence[int] = attrs.field(repr=False, hash=False)  # Prompts stay out of logs.
     adapter: str | None
+    media: tuple[tuple[bytes | str, int, int], ...] = attrs.field(default=(), repr=False)
+    """The digest, start and length of each item in these blocks. Starts count from `tokens`."""
 
 
 @attrs.frozen
@@ -75,7 +77,7 @@ class EventStream(ObjectReceiveStream[Event]):
         self._closed = False
 
     def snapshot(self) -> list[Stored]:
-        """Every block held now. It replaces the unread events, so the next follows from it."""
+        """Every block held, parents first. It replaces the unread events: the next follows it."""
         self._check_not_closed()
         held = self._source.all_blocks()
         self._drop_unread()
@@ -166,9 +168,10 @@ class EventSource:
         return list(map(self._stored, self._books.all_blocks()))
 
     def _stored(self, run: _BlockRun) -> Stored:
-        _, tier, group, hashes, parent, tokens, scope = run
+        _, tier, group, hashes, parent, tokens, scope, marks = run
         name, listed = self._groups[group].name, array.array("i", tokens)
-        return Stored(_TIERS[tier], name, hashes, parent or None, listed, adapter_of(scope))
+        media = tuple(media_of(*mark) for mark in marks) if marks else ()
+        return Stored(_TIERS[tier], name, hashes, parent or None, listed, adapter_of(scope), media)
 
     def _event(self, run: _BlockRun) -> Event:
         stored, tier, group, hashes = run[:4]

@@ -14,7 +14,7 @@ std::shared_ptr<Sequence> Sequences::open(std::string scope, std::vector<Token> 
     }
   }
   for (const MediaItem& item : media)
-    prompt[item.start] = pages.tree.marks.intern(prompt[item.start], item.digest);
+    prompt[item.start] = pages.tree.marks.intern(prompt[item.start], item.label);
   auto sequence = std::make_shared<Sequence>();
   sequence->serial = ++opened;
   sequence->index = all.size();

@@ -9,7 +9,7 @@ using Promise = std::vector<int64_t>;  // Pages by group, from kvflow.layout.cap
 
 struct MediaItem {
   int start;
-  Key digest;
+  std::string label;  // Its length as four bytes, and then its digest.
 };
 
 struct Sequences {

@@ -1,7 +1,9 @@
 // Keeps prompts with equal placeholder tokens and different media apart.
 #pragma once
 
+#include <cstring>
 #include <map>
+#include <string>
 
 #include "index/sha256.h"
 #include "index/table.h"
@@ -13,12 +15,15 @@ namespace kvflow {
 class MediaMarks {
  public:
   // Returns a mark with one reference.
-  Token intern(Token original, const Key& digest) {
+  Token intern(Token original, const std::string& label) {
+    const Key digest = sha256(label.data(), label.size());
     auto [found, added] = ids_.try_emplace(chain(digest, &original, sizeof original));
     if (added) {
       found->second = source_.take();
       marks_.cover(found->second);
       marks_[found->second] = {found->first, original, 0};
+      labels_[found->second] = label;
+      longest_ = std::max(longest_, length_of(label));
     }
     ++marks_[found->second].references;
     return -static_cast<Token>(found->second);
@@ -36,6 +41,8 @@ class MediaMarks {
     for (Token token : tokens) {
       if (token >= 0 || --marks_[-token].references) continue;
       ids_.erase(marks_[-token].digest);
+      labels_.erase(-token);
+      if (ids_.empty()) longest_ = 0;
       source_.give_back(-token);
     }
   }
@@ -69,6 +76,15 @@ class MediaMarks {
     }
   }
 
+  const std::string& label(Token mark) const { return labels_.at(-mark); }
+  static int64_t length_of(const std::string& label) {
+    uint32_t length = 0;
+    std::memcpy(&length, label.data(), std::min(sizeof length, label.size()));
+    return length;
+  }
+  // No item has more tokens.
+  int64_t longest() const { return longest_; }
+
   size_t size() const { return ids_.size(); }
 
  private:
@@ -78,6 +94,8 @@ class MediaMarks {
     uint32_t references;
   };
   std::map<Key, uint32_t> ids_;
+  std::map<uint32_t, std::string> labels_;
+  int64_t longest_ = 0;
   IdSource<uint32_t> source_;
   Table<uint32_t, Mark> marks_;
 };

@@ -42,14 +42,46 @@ void RunList::add(NodeId node, int group, Tier tier, bool stored) {
   const Tokens tokens = tree_.tokens(node);
   run->tokens.insert(run->tokens.end(), tokens.begin(), tokens.end());
   tree_.marks.restore(std::span(run->tokens).last(tokens.size()));
+  if (!tree_.marks.size()) return;
+  if (run->depth == depth)
+    read_media_above(*run, node);
+  else
+    add_media(*run, node);
 }
 
-std::vector<BlockRun> RunList::take() {
-  std::ranges::stable_sort(runs_, {},
-                           [](const Open& run) { return std::pair(run.stretch, run.depth); });
+// Until `take`, starts count from the prompt's first token.
+void RunList::add_media(Open& run, NodeId node) {
+  const Tokens tokens = tree_.tokens(node);
+  for (size_t at = 0; at < tokens.size(); ++at) {
+    if (tokens[at] < 0)
+      run.media.emplace_back((tree_[node].depth - 1) * tokens.size() + at,
+                             tree_.marks.label(tokens[at]));
+  }
+}
+
+// `node` is the run's first block, which an item from further up may reach into.
+void RunList::read_media_above(Open& run, NodeId node) {
+  const int64_t block = tree_.tokens(node).size();
+  if (run.unread == kNoNode) run.unread = node;
+  for (; tree_[run.unread].depth; run.unread = tree_[run.unread].parent) {
+    if ((int64_t{run.depth} - 1 - tree_[run.unread].depth) * block >= tree_.marks.longest()) break;
+    add_media(run, run.unread);
+  }
+}
+
+std::vector<BlockRun> RunList::take(bool across_tiers) {
+  std::ranges::stable_sort(runs_, {}, [&](const Open& run) {
+    return std::pair(across_tiers ? 0 : run.stretch, run.depth);
+  });
   std::vector<BlockRun> taken;
   for (Open& run : runs_) {
     if (run.tail_first) reverse_blocks(run);
+    for (auto& [start, label] : run.media)
+      start -= (int64_t{run.depth} - 1) * (run.tokens.size() / run.hashes.size());
+    std::erase_if(run.media, [](const auto& item) {
+      return item.first + MediaMarks::length_of(item.second) <= 0;
+    });
+    std::ranges::sort(run.media);
     taken.push_back(std::move(run));
   }
   runs_.clear();
@@ -72,7 +104,7 @@ std::vector<BlockRun> EventLog::all_blocks() const {
       if (page.announced) note(list, page, page.announced, page.announced);
     }
   }
-  return list.take();
+  return list.take(true);
 }
 
 }  // namespace kvflow

@@ -16,6 +16,8 @@ struct BlockRun {
   uint64_t parent_hash = 0;  // 0 for a first block.
   std::vector<Token> tokens{};
   std::string scope{};
+  // The start and label of each media item in it, counted from its first token.
+  std::vector<std::pair<int64_t, std::string>> media{};
 };
 
 // Gathers blocks into runs. Order matters only within one tier and group.
@@ -26,14 +28,19 @@ class RunList {
   void add(NodeId node, int group, Tier tier, bool stored);
   bool empty() const { return runs_.empty(); }
   // Of the blocks that entered together, parents come first.
-  std::vector<BlockRun> take();
+  // For a snapshot, `across_tiers` makes that so for a parent in another tier too.
+  std::vector<BlockRun> take(bool across_tiers = false);
 
  private:
   struct Open : BlockRun {
     size_t stretch;  // Shared by the runs of a tier and group until some of its blocks leave.
     uint32_t depth = 0;
     bool tail_first = false;  // As the host is written.
+    NodeId unread = kNoNode;  // The nearest block above it whose media it does not have.
   };
+
+  void add_media(Open& run, NodeId node);
+  void read_media_above(Open& run, NodeId node);
 
   const PrefixTree& tree_;
   std::vector<Open> runs_;

@@ -18,9 +18,12 @@ nb::list event_list(const std::vector<BlockRun>& runs) {
     if (!hashes.is_valid()) throw nb::python_error();
     for (size_t at = 0; at < run.hashes.size(); ++at)
       PyTuple_SET_ITEM(hashes.ptr(), at, nb::int_(run.hashes[at]).release().ptr());
+    nb::list media;
+    for (const auto& [start, label] : run.media)
+      media.append(nb::make_tuple(start, nb::bytes(label.data(), label.size())));
     listed.append(nb::make_tuple(run.stored, run.tier, run.group, hashes, run.parent_hash,
                                  nb::bytes(run.tokens.data(), run.tokens.size() * sizeof(Token)),
-                                 nb::bytes(run.scope.data(), run.scope.size())));
+                                 nb::bytes(run.scope.data(), run.scope.size()), media));
   }
   return listed;
 }

@@ -15,8 +15,7 @@ std::shared_ptr<Sequence> open(Books& books, nb::bytes scope, nb::handle prompt,
   tokens.reserve(std::min<size_t>(max_committed, nb::len_hint(prompt) + kOutputRoom));
   read_integers(prompt, "the prompt", tokens);
   std::vector<MediaItem> items;
-  for (const auto& [start, digest] : media)
-    items.push_back({start, sha256(digest.data(), digest.size())});
+  for (const auto& [start, digest] : media) items.push_back({start, text(digest)});
   return books.sequences.open(text(scope), std::move(tokens), items, max_committed, max_reserved);
 }
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 _Keys = NDArray[np.uint8]
 _Numbers = NDArray[np.uint64]
 _Slots = tuple[_Keys, NDArray[np.int32]]  # keys, and a row of group and slot for each
-# stored, tier, group, hashes, parent's hash (0 for a first block), tokens as int32, scope
-_BlockRun = tuple[bool, int, int, tuple[int, ...], int, bytes, bytes]
+# stored, tier, group, hashes, parent's hash (0 for a first block), tokens as int32, scope, media
+_BlockRun = tuple[bool, int, int, tuple[int, ...], int, bytes, bytes, list[tuple[int, bytes]]]
 
 def read_tokens(source: Any, /) -> NDArray[np.int32]: ...
 def read_counts(counts: Any, rows: int, /) -> NDArray[np.int32]: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -37,6 +38,7 @@ _MESSAGE_BLOCKS = 1024  # A message ends with the event that passes this.
 _QUEUED_MESSAGES = 10_000  # For each subscriber. ZeroMQ drops those beyond.
 _MAX_TOPIC_BYTES = 1024
 _SNAPSHOT_SECONDS = 1.0  # Subscriptions cause at most one snapshot in this time.
+_LONGEST_REPAIR_SECONDS = 3600.0
 _LINGER_MS = 500
 
 
@@ -48,11 +50,21 @@ async def publish(
     topic: str = "",
     rank: int = 0,
     connect: bool = False,
+    pod: str | None = None,
 ) -> AsyncIterator[str]:
     """Publish until the block ends. Binds `endpoint`, or connects to it, and yields its address.
 
     Each new subscription is answered with `AllBlocksCleared` and then every block held.
+    `pod` is this engine's name in llm-d, and makes the topic that llm-d needs.
     """
+    if pod is not None:
+        model = manager.config.model.name
+        if topic or not isinstance(pod, str) or not pod or "@" in pod + model:
+            raise ConfigError(
+                'llm-d needs a topic "kv@POD@MODEL" with no other "@"; give `pod` as text and no '
+                "`topic`, or else the whole topic"
+            )
+        topic = f"kv@{pod}@{model}"
     publisher = _Publisher(manager, topic, rank)
     try:
         address = publisher.attach(endpoint, connect)
@@ -87,6 +99,16 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def _extra_keys(event: Stored, adapter: str | None, block: int) -> list[Any]:
+    """For each block, as vLLM has it: the adapter, and each media item with its offset."""
+    keys: list[list[Any]] = [[adapter] if adapter else [] for _ in event.hashes]
+    for digest, start, length in event.media:
+        name = digest.hex() if isinstance(digest, bytes) else _utf8(digest).decode()
+        for number in range(max(0, start // block), min(len(keys), -(-(start + length) // block))):
+            keys[number].append([name, start - number * block])
+    return [own or None for own in keys]
+
+
 class _Publisher:
     def __init__(self, manager: KVCacheManager, topic: str, rank: int) -> None:
         if not isinstance(topic, str) or len(_utf8(topic)) > _MAX_TOPIC_BYTES:
@@ -97,9 +119,12 @@ class _Publisher:
         self._latent = any(isinstance(one, LatentAttention) for one in manager.config.model.layers)
         self._numbers = itertools.count()
         self._subscribed: set[bytes] = set()
+        self._dropped = anyio.Event()
+        self._repair_after = math.inf
         # To a subscriber an XPUB socket is a PUB; it also tells us of each subscription.
         self.socket = zmq.asyncio.Context().socket(zmq.XPUB)
         self.socket.setsockopt(zmq.XPUB_VERBOSE, 1)
+        self.socket.setsockopt(zmq.XPUB_NODROP, 1)  # So that we hear of a full queue.
         self.socket.setsockopt(zmq.IMMEDIATE, 1)  # A peer that we connect to can leave too.
         self.socket.setsockopt(zmq.SNDHWM, _QUEUED_MESSAGES)
         self.socket.setsockopt(zmq.MAXMSGSIZE, 2 * _MAX_TOPIC_BYTES)
@@ -130,6 +155,7 @@ class _Publisher:
                         async with anyio.create_task_group() as group:
                             group.start_soon(self._forward, events)
                             await anyio.sleep(_SNAPSHOT_SECONDS)
+                            group.start_soon(self._until_repair, group.cancel_scope)
                             await self._subscriptions_change()
                             group.cancel_scope.cancel()
         except ManagerClosedError:
@@ -137,6 +163,19 @@ class _Publisher:
         except Exception as error:
             log.error("event publisher failed", error=repr(error))
             raise
+
+    async def _until_repair(self, forwarding: anyio.CancelScope) -> None:
+        """A subscriber that has lost messages may never ask, so it is sent snapshots unasked.
+
+        ZeroMQ does not say when it reads again, so they go on, each after twice as long.
+        """
+        with anyio.move_on_after(self._repair_after):
+            await self._dropped.wait()
+        if self._dropped.is_set():
+            self._dropped, self._repair_after = anyio.Event(), _SNAPSHOT_SECONDS
+        again = 2 * self._repair_after
+        self._repair_after = again if again < _LONGEST_REPAIR_SECONDS else math.inf
+        forwarding.cancel()
 
     async def _subscriptions_change(self) -> None:
         """Wait until someone has subscribed, or the last has left."""
@@ -178,7 +217,13 @@ class _Publisher:
     async def send(self, events: list[Event]) -> None:
         batch = msgspec.msgpack.encode([time.time(), list(map(self._fields, events)), self._rank])
         number = next(self._numbers).to_bytes(8, "big")
-        await self.socket.send_multipart([self._topic, number, batch], zmq.DONTWAIT)
+        try:
+            await self.socket.send_multipart([self._topic, number, batch], zmq.DONTWAIT)
+        except zmq.Again:  # The others must not go without it.
+            self._dropped.set()
+            self.socket.setsockopt(zmq.XPUB_NODROP, 0)
+            await self.socket.send_multipart([self._topic, number, batch], zmq.DONTWAIT)
+            self.socket.setsockopt(zmq.XPUB_NODROP, 1)
 
     def _fields(self, event: Event) -> dict[str, Any]:
         if not isinstance(event, Stored | Removed):
@@ -187,14 +232,17 @@ class _Publisher:
         place = {"block_hashes": event.hashes, "medium": _MEDIA[event.tier], "group_idx": number}
         if isinstance(event, Removed):
             return {"type": "BlockRemoved", **place}
+        block = self._manager.config.tokens_per_block
+        adapter = event.adapter and _utf8(event.adapter).decode()
         return {
             "type": "BlockStored",
             **place,
             "parent_block_hash": event.parent_hash,
             "token_ids": list(event.tokens),
-            "block_size": self._manager.config.tokens_per_block,
+            "block_size": block,
             "lora_id": None,
-            "lora_name": event.adapter and _utf8(event.adapter).decode(),
+            "lora_name": adapter,
+            "extra_keys": _extra_keys(event, adapter, block) if adapter or event.media else None,
             "kv_cache_spec_kind": _kind(group, self._latent),
             "kv_cache_spec_sliding_window": group.window,
         }

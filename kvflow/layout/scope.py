@@ -81,6 +81,12 @@ def split_media(media: MediaItems) -> tuple[list[Media], EncoderInput | None]:
     return placed, next(iter(encoders), None)
 
 
+def media_of(start: int, mark: bytes) -> tuple[bytes | str, int, int]:
+    """The digest, start and length of one of `media_marks`."""
+    digest = mark[5:].decode(errors="surrogatepass") if mark[4:5] == b"s" else mark[5:]
+    return digest, start, int.from_bytes(mark[:4], "little")
+
+
 def media_marks(items: list[Media], prompt_length: int) -> list[tuple[int, bytes]]:
     """Each item's start and identity, in order."""
     if any(item.start + item.length > prompt_length for item in items):

@@ -185,8 +185,10 @@ def new_router(monkeypatch):
     monkeypatch.setattr(zeromq, "_SNAPSHOT_SECONDS", 0.01)
     context = zmq.asyncio.Context()
 
-    def new(endpoint, bind=False):
+    def new(endpoint, bind=False, **options):
         socket = context.socket(zmq.SUB)
+        for name, value in options.items():
+            setattr(socket, name, value)
         socket.subscribe(b"")
         (socket.bind if bind else socket.connect)(endpoint)
         return Router(socket)
@@ -230,6 +232,87 @@ async def test_late_subscribers_and_gaps_get_a_snapshot(new_router, monkeypatch)
         await early.read_until(held_by(manager))
         assert sum(isinstance(event, Cleared) for event in early.events) > 1
         await new_router(endpoint).read_until(held_by(manager))
+
+
+class LLMD:
+    """Indexes messages by llm-d's rules. A block's name covers its parent, tokens and media."""
+
+    def __init__(self, messages):
+        self.held, self.orphans, names = set(), 0, {None: ()}
+        for topic, _, batch in messages:
+            assert topic == b"kv@10.0.0.7:8000@tiny"
+            for event in msgspec.msgpack.decode(batch)[1]:
+                if event["type"] == "AllBlocksCleared":
+                    self.held, names = set(), {None: ()}
+                elif event["type"] == "BlockRemoved":
+                    self.held -= {(event["medium"], names[one]) for one in event["block_hashes"]}
+                elif (name := names.get(event["parent_block_hash"])) is None:
+                    self.orphans += 1
+                else:
+                    for n, one in enumerate(event["block_hashes"]):
+                        media = tuple(map(tuple, (event["extra_keys"] or {n: None})[n] or ()))
+                        names[one] = name = (
+                            name,
+                            (*event["token_ids"][n * BLOCK :][:BLOCK], *media),
+                        )
+                        self.held.add((event["medium"], name))
+
+    def blocks(self, prompt, media):
+        name, held = (), {name for _, name in self.held}
+        for n, at in enumerate(range(0, len(prompt) - BLOCK + 1, BLOCK)):
+            own = [one for one in media if at - one.length < one.start < at + BLOCK]
+            keys = [(one.digest, one.start - at) for one in own]
+            if (name := (name, (*prompt[at : at + BLOCK], *keys))) not in held:
+                return n
+        return len(prompt) // BLOCK
+
+
+async def test_llm_d_scores_prompts_with_media_as_the_manager_does_live_and_late(new_router):
+    rng, asked = random.Random(0), []
+    async with (
+        new_manager(device_size="128 tokens") as manager,
+        zeromq.publish(manager, "tcp://127.0.0.1:0", pod="10.0.0.7:8000") as endpoint,
+    ):
+        await serve(manager, [9] * 9)
+        live = new_router(endpoint)
+        await live.read_until(held_by(manager))
+        for _ in range(60):
+            prompt = [1] * 30 + [rng.randrange(3)] * rng.randrange(1, 30)
+            starts = [(rng.randrange(3), 17), (rng.randrange(21, 23), 5)]
+            asked.append((prompt, [kvflow.Media(rng.choice("ab"), *one) for one in starts]))
+            await serve(manager, prompt, media=asked[-1][1])
+        while manager.stats().pages_in_use:
+            await asyncio.sleep(0.001)
+        await live.read_until(held_by(manager))
+        indexes, late = [LLMD(live.messages)], new_router(endpoint)
+        await late.read_until(held_by(manager))
+        hits = [await manager.probe([*one, 99], media=media) // BLOCK for one, media in asked]
+        assert len(set(hits)) > 4
+        for index in (*indexes, LLMD(late.messages)):
+            assert index.orphans == 0
+            assert [index.blocks(*one) for one in asked] == hits
+
+
+async def test_a_router_that_lost_messages_is_repaired_without_asking(new_router, monkeypatch):
+    monkeypatch.setattr(zeromq, "_QUEUED_MESSAGES", 4)
+    async with new_manager() as manager, zeromq.publish(manager, "tcp://127.0.0.1:0") as endpoint:
+        await serve(manager, [1] * 9)
+        slow = new_router(endpoint, RCVHWM=1, RCVBUF=1024)
+        await slow.read_until(held_by(manager))
+        for _ in range(80):  # Past the kernel's buffers.
+            await serve(manager, [2] * 9, adapter=f"{random.random():4000}")
+            await serve(manager, [3] * 200, adapter=f"{random.random():4000}")
+            await asyncio.sleep(0)
+        numbers, index = [], {}
+        with anyio.fail_after(60):
+            while index != held_by(manager):
+                _, number, batch = await slow.socket.recv_multipart()
+                numbers.append(int.from_bytes(number))
+                slow.events += map(from_wire, msgspec.msgpack.decode(batch)[1])
+                last = max(n for n, one in enumerate(slow.events) if one == Cleared())
+                with contextlib.suppress(KeyError, AssertionError):  # It has a hole.
+                    index = index_of(slow.events[last:])
+        assert numbers[-1] - numbers[0] >= len(numbers)
 
 
 async def test_it_can_connect_and_records_nothing_once_the_router_has_left(new_router):
