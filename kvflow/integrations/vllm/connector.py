@@ -307,6 +307,8 @@ class KVFlowConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         if self._worker and (plan := self._get_connector_metadata().plan).saves:
             self._worker.save(plan, self._stream())
+        if self._worker and plan.idle:
+            self._worker.pause()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults()

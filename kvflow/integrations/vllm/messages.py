@@ -62,6 +62,8 @@ class Plan:
 
     generation: int = 0
     clear: bool = False
+    idle: bool = False
+    """The step computes nothing, and jobs have yet to be answered."""
     lookups: list[Job] = attrs.Factory(list)
     loads: dict[str, Job] = attrs.Factory(dict)
     """By request id."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -243,15 +244,24 @@ class Planner:
             return 0
         if type(tokens := params.get("kvflow_tokens")) is not int or not self.may_load(request):
             return 0
-        if params.get("kvflow_identity") == self.tiers.identity and self.tiers.has_shared:
-            limit = self._prefixes.units(request.block_hashes, request.num_tokens - 1)
-            return max(0, min(tokens // self._prefixes.unit, limit))
+        if tokens <= 0:  # The prefill instance knows that it has sent nothing.
+            self._count_hand_off(int(request.num_prompt_tokens > self._prefixes.unit), False)
+            return 0
+        units = self._prefixes.units(request.block_hashes, min(tokens, request.num_tokens - 1))
+        if self.tiers.has_shared and params.get("kvflow_prefix") == self._name(request, units):
+            return units
         self._count_hand_off(1, False)
         self._warn_once(
             "this instance cannot use a prefill instance's pages, and computes them again; give "
-            "both the same remote_url, model, revision, dtypes, block size and parallelism"
+            "both the same prompt, remote_url, PYTHONHASHSEED and identity at start-up"
         )
         return 0
+
+    def _name(self, request: Any, units: int) -> str:
+        """Equal in two instances only if their keys for this prefix are."""
+        depth = units * self._prefixes.unit // self._prefixes.hash_tokens
+        last = request.block_hashes[depth - 1] if depth else b""
+        return hashlib.sha256(b"hand-off" + self.tiers.root + last).hexdigest()[:16]
 
     def _count_hand_off(self, expected: int, whole: bool) -> None:
         if expected:
@@ -268,13 +278,13 @@ class Planner:
         if not (self._may_save and self.tiers.has_shared):
             self._warn_once("a prefill instance needs a remote_url, and a kv_role that produces")
         computed = min(request.num_computed_tokens, request.num_prompt_tokens - 1)
-        tokens = prefixes.units(request.block_hashes, computed) * prefixes.unit
+        units = prefixes.units(request.block_hashes, computed)
         sends = self.tiers.has_shared and self.tiers.writable and self._may_save and tracked.end
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            "kvflow_identity": self.tiers.identity,
-            "kvflow_tokens": tokens if sends else 0,
+            "kvflow_prefix": self._name(request, units),
+            "kvflow_tokens": units * prefixes.unit if sends else 0,
         }
 
     # Saving.
@@ -295,7 +305,7 @@ class Planner:
                 or request.num_output_tokens + 1 >= request.max_tokens
             ):
                 self._save(tracked, self._prefix(request, units))
-        return self.tiers.take_plan()
+        return self.tiers.take_plan(bool(scheduled))
 
     def finished(self, request: Any, *, failed: bool) -> dict[str, Any] | None:
         """Returns its `kv_transfer_params`. Its last pages are saved from vLLM's prefix cache."""

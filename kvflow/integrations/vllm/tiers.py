@@ -114,9 +114,9 @@ class Tiers:
         """Whether the ranks have yet to be told of a clear."""
         return self._plan.clear
 
-    def take_plan(self) -> Plan:
+    def take_plan(self, computes: bool) -> Plan:
         plan, self._plan = self._plan, Plan()
-        plan.generation = self.generation
+        plan.generation, plan.idle = self.generation, self.busy and not computes
         return plan
 
     def take_figures(self) -> Figures:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
@@ -53,6 +54,7 @@ _Item = TypeVar("_Item")
 _Places = NDArray[np.uint8]
 
 _WRITERS = 3
+_IDLE_SECONDS = 0.001
 _TIMEOUTS_IN_LINE = 5  # A write that waits longer for its turn is skipped.
 
 
@@ -77,7 +79,7 @@ def _ranks(rows: Rows) -> Numbers:
 
 
 class Worker:
-    """Its methods are for the engine's thread. Only opening, `settle` and `close` wait.
+    """Its methods are for the engine's thread. Only opening, `settle` and `close` wait long.
 
     A job that fails is answered all the same, as a miss.
     """
@@ -116,9 +118,11 @@ class Worker:
         )
         self._reports: deque[Report] = deque()
         self._loaded: deque[Loaded] = deque()
+        self._reported = threading.Event()
         self._running: set[asyncio.Task[None]] = set()
         self._on_device: set[asyncio.Task[None]] = set()
         self._clearing: asyncio.Task[None] | None = None
+        self._skipped = 0  # Pages that never had their turn.
         self._generation = 0  # The scheduler's.
         with contextlib.ExitStack() as stack:
             portal = stack.enter_context(start_blocking_portal())
@@ -142,7 +146,12 @@ class Worker:
             work = partial(self._save, save, plan.generation, stream)
             self._loop.call_soon_threadsafe(self._start_on_device, work)
 
+    def pause(self) -> None:
+        """For a step that computes nothing. Spinning would keep the loop from the interpreter."""
+        self._reported.wait(_IDLE_SECONDS)
+
     def take_reports(self) -> list[Report]:
+        self._reported.clear()
         return _drain(self._reports)
 
     def take_loaded(self) -> list[Loaded]:
@@ -272,11 +281,15 @@ class Worker:
             seconds,
             generations.current,
             generations.known,
-            self._stores.counters(),
+            {
+                name: attrs.evolve(counted, skipped_writes=counted.skipped_writes + self._skipped)
+                for name, counted in self._stores.counters().items()
+            },
             b"".join(keys.tobytes() for keys in on_disk),
             b"" if gone is None else gone.tobytes(),
         )
         self._reports.append(report)
+        self._reported.set()
 
     async def _look_up(self, job: Job, generation: int) -> None:
         async def work(rows: Rows) -> Any:
@@ -342,6 +355,7 @@ class Worker:
                     if not save.urgent:
                         await stack.enter_async_context(self._writers)
                 if patience.cancelled_caught:
+                    self._skipped += len(rows.slots)
                     return NOWHERE
                 await self._generations.agree()
                 if generation != self._generations.current:

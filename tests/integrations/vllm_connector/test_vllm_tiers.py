@@ -173,18 +173,15 @@ def test_pages_that_a_clear_could_not_reach_are_not_served_later(server):
 def test_a_reset_finds_no_block_held_by_a_running_save():
     with running() as engine:
         engine.admit(one := request("a", 4))
-        engine.workers, workers = [], engine.workers
-        plan, engine.planner.plan = engine.planner.plan, lambda _: None
+        engine.tiers.hear, unheard = (reports := []).extend, engine.tiers.hear
         engine.compute(one, one.num_tokens)
-        one.num_computed_tokens = 0
-        first = plan({one.request_id: one.num_tokens})
         engine.finish(one)
         assert engine.planner.will_free_blocks
         with engine.planner.holding_nothing():
             assert engine.cache.in_use == 0
         assert engine.cache.in_use == 4
-        engine.workers, engine.planner.plan = workers, plan
-        workers[0].save(first, None)
+        engine.tiers.hear = unheard
+        unheard(reports)
 
 
 @pytest.mark.parametrize("end", [None, "release", "expiry"])
@@ -245,7 +242,7 @@ def test_a_prefill_instance_sends_again_what_the_store_has_lost(server):
         assert second.run("a", 4, kv_transfer_params=prefill(first, "a", 4)) == 4
 
 
-@pytest.mark.parametrize("fault", ["store down", "pages lost", "other model"])
+@pytest.mark.parametrize("fault", ["store down", "pages lost", "other model", "other hashes"])
 def test_a_decoder_computes_what_does_not_come(fault, server):
     patience = 0.05 if fault == "pages lost" else 600
     options = {"remote_url": server.url, "handoff_timeout": patience}
@@ -254,7 +251,8 @@ def test_a_decoder_computes_what_does_not_come(fault, server):
         params = prefill(first, "a", 4)
         first.settle()
         server.kill() if fault == "store down" else server.call("FLUSHALL")
-        assert second.run("a", 4, kv_transfer_params=params) == 0
+        name = "b" if fault == "other hashes" else "a"
+        assert second.run(name, 4, kv_transfer_params=params) == 0
         assert second.figures["handoffs"] == {"incomplete": 1}
 
 
