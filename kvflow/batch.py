@@ -138,6 +138,7 @@ class Batch:
                 self._steps.use_stream(request, stream)
         self._agreed = _MIXED if others and self._stream is None else stream
         self._agreed_at = self._steps.stream_changes
+        self._settled_at = -1 if self._agreed is _MIXED else self._agreed_at
 
     def _stream_for(self, stream: Stream) -> Stream:
         """The stream of a call that was given `stream`. If that succeeds, it is to `_keep` it."""
@@ -162,11 +163,14 @@ class Batch:
 
     async def reserve(self, tokens: Counts, *, stream: Stream = None) -> None:
         """Have pages for this many tokens past each row's committed ones."""
-        self._stream_for(stream)
         steps = self._steps
+        if unsettled := stream is not None or self._settled_at != steps.stream_changes:
+            self._stream_for(stream)
         if steps.reserve(self._requests, self._rows, tokens) is not DONE:
             await steps.reserve_slowly(partial(steps.reserve, self._requests, self._rows, tokens))
-        self._keep(stream)
+            self._keep(stream)
+        elif unsettled:
+            self._keep(stream)
 
     async def commit(
         self, tokens: Tokens, counts: Counts = 1, *, publish: bool = True, stream: Stream = None
@@ -182,11 +186,13 @@ class Batch:
                 )
             tokens, counts = tokens[np.repeat(alive, each)], each[alive]
             requests, rows = self._survivors("commit to")
-        done = self._steps.commit(
-            rows, tokens, 1 if counts is None else counts, self._stream_for(stream), bool(publish)
-        )
-        self._keep(stream)
-        self._steps.after_commit(requests, done, publish)
+        steps = self._steps
+        settled = stream is None and self._settled_at == steps.stream_changes
+        used = self._agreed if settled else self._stream_for(stream)
+        done = steps.commit(rows, tokens, 1 if counts is None else counts, used, bool(publish))
+        if not settled:
+            self._keep(stream)
+        steps.after_commit(requests, done, publish)
 
     async def advance(
         self, counts: Counts | None = None, *, stream: Stream = None

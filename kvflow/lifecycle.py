@@ -8,7 +8,7 @@ raises leaves the state as it was. kvflow.placement is the second machine, which
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import attrs
@@ -81,37 +81,44 @@ class _Transition(AsyncTransition):
 
     def prepare_for(self, event: str) -> None:
         self._state, (self._handler,) = _BY_NAME[self.dest], map(str, self.before)
+        self.guard = str(self.conditions[0].func) if self.conditions else None
         self._move = MOVES.index((_BY_NAME[self.source], event, self._state))
 
-    async def execute(self, request: Any, handlers: Any) -> None:  # type: ignore[override]
+    async def execute(self, event_data: Any) -> bool:  # type: ignore[override]
+        request, (handlers,) = event_data.model, event_data.args
         await getattr(handlers, self._handler)(request)
         request.state = self._state
         handlers.moved(request, self._move)
+        return True
 
 
 class _Event(AsyncEvent):
-    """Runs a handler in the task that drives it, and leaves exceptions and cancellation alone.
+    """The stock event logs every exception as an error; here its request reports it."""
 
-    The stock event logs each exception as an error, and cancels a model's running transition.
-    """
+    def __init__(self, name: str, machine: AsyncMachine) -> None:
+        super().__init__(name, machine)
+        self._from: dict[State, list[_Transition]] = {state: [] for state in State}
 
     def add_transition(self, transition: _Transition) -> None:  # type: ignore[override]
         super().add_transition(transition)
         transition.prepare_for(self.name)
+        self._from[_BY_NAME[transition.source]].append(transition)
 
-    def trigger(self, request: Any, handlers: Any) -> Any:
-        for transition in self.transitions.get(request.state._name_, ()):
-            for condition in transition.conditions:
-                if not getattr(request, condition.func)():  # type: ignore[arg-type]
-                    break
-            else:
-                return transition.execute(request, handlers)  # type: ignore[call-arg]
-        raise illegal(self.name, request.state)
+    def _trigger(self, event_data: Any) -> Awaitable[bool]:  # type: ignore[override]
+        for transition in self._from[event_data.model.state]:
+            if not transition.guard or getattr(event_data.model, transition.guard)():
+                return transition.execute(event_data)
+        raise illegal(self.name, event_data.model.state)
 
 
 class _Machine(AsyncMachine):
+    """Runs handlers in the task that drives them, and leaves cancellation alone."""
+
     transition_cls = _Transition
     event_cls = _Event
+
+    def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> Awaitable[bool]:  # type: ignore[override]
+        return func()
 
 
 def machine_options() -> dict[str, Any]:
@@ -141,6 +148,6 @@ _EVENTS = _Machine(model=None, **machine_options()).events
 SOURCES = {name: frozenset(map(_BY_NAME.get, event.transitions)) for name, event in _EVENTS.items()}
 """The states in which each event is legal."""
 
-TRIGGERS: dict[str, Callable[[Any, Any], Coroutine[Any, Any, Any]]] = {
+TRIGGERS: dict[str, Callable[[Any, Any], Coroutine[Any, Any, bool]]] = {
     name: event.trigger for name, event in _EVENTS.items()
 }

@@ -28,6 +28,7 @@ from kvflow.runtime.arguments import (
     checked_count,
     checked_id,
     checked_length,
+    checked_request,
     checked_seconds,
     prompt_length,
 )
@@ -167,10 +168,8 @@ class KVCacheManager:
     ) -> Cache:
         """A suspended cache that holds no page yet. docs/api.md describes the options."""
         self._gate.check()
-        origins, count = self._origins, prompt_length(prompt)
-        if not count:
-            raise InvalidArgumentError("the prompt is empty; give at least one token")
-        length = checked_length(self._room.capacity, count, max_new_tokens)
+        origins = self._origins
+        count, length = checked_request(self._room.capacity, prompt, max_new_tokens)
         limit, step = count - 1, None
         if max_reused_tokens is not None:
             limit = min(limit, checked_count("max_reused_tokens", max_reused_tokens))
@@ -218,7 +217,8 @@ class KVCacheManager:
 
     async def acquire(self, prompt: Tokens, **options: Any) -> Cache:
         """`create`, then wait in line until the request is sure to be able to finish."""
-        if self._admission.full:  # "Retry later" is no answer to one that can never fit.
+        if len(self._admission.newcomers) >= self._admission.max_waiting:
+            # "Retry later" is no answer to one that can never fit.
             new_tokens = options.get("max_new_tokens", 0)
             checked_length(self._room.capacity, prompt_length(prompt), new_tokens)
             self._admission.check_not_full(self._admission.tenants.number_of(options.get("tenant")))

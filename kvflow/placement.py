@@ -79,7 +79,10 @@ class Placements(Generic[Request]):
     """Every live request of one manager, by place."""
 
     def __init__(self) -> None:
-        self.at: dict[Place, OrderedDict[Request, None]] = {place: OrderedDict() for place in Place}
+        # A dict is the cheaper, but slow to find its first member after many have left.
+        self.at: dict[Place, dict[Request, None]] = {
+            place: OrderedDict() if place in RESTING else {} for place in Place
+        }
         """For reading: who is in each place, longest first."""
 
     def __len__(self) -> int:
@@ -92,9 +95,9 @@ class Placements(Generic[Request]):
         self.at[NEW][request] = None
 
     def move(self, request: Request, place: Place) -> None:
-        if place not in TABLE[request.place]:
-            raise AuditError(f"a request that is {request.place} cannot next be {place}")
-        del self.at[request.place][request]
+        if place not in TABLE[before := request.place]:
+            raise AuditError(f"a request that is {before} cannot next be {place}")
+        del self.at[before][request]
         request.place = place
         if place is not GONE:
             self.at[place][request] = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import select
 import selectors
 import signal
 import time
@@ -45,10 +46,9 @@ class Runner:
                 "a Runner opens once, and in synchronous code; in a coroutine, await kvflow's calls"
             )
         self._opened, self._thread = True, get_ident()
-        self._selector = selectors.EpollSelector()
-        self._closer = asyncio.Runner(
-            loop_factory=lambda: asyncio.SelectorEventLoop(self._selector)
-        )
+        selector, self._readable = selectors.EpollSelector(), select.poll()
+        self._readable.register(selector, select.POLLIN)
+        self._closer = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector))
         self._loop: Any = self._closer.get_loop()
         self._context = contextvars.copy_context()
         self._work: Awaitable[Any] | None = None
@@ -109,11 +109,13 @@ class Runner:
         loop, task = self._loop, self._task
         _set_running_loop(loop)
         _enter_task(loop, task)
+        loop._thread_id = self._thread
         try:
             awaited = self._context.run(steps.send, None)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         finally:
+            loop._thread_id = None
             _leave_task(loop, task)
             _set_running_loop(None)
         return self._finish(resumed(steps, awaited))
@@ -124,7 +126,7 @@ class Runner:
             raise self._refusal()
         # The loop has no public way to say whether a turn, which costs ten times this, is needed.
         ready, timers = self._loop._ready, self._loop._scheduled
-        if ready or self._selector.select(0) or (timers and timers[0].when() <= time.monotonic()):
+        if ready or self._readable.poll(0) or (timers and timers[0].when() <= time.monotonic()):
             for _ in range(_TURNS_PER_POLL):
                 self._turn()
                 if not ready:

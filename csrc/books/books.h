@@ -28,6 +28,10 @@ struct Books {
   int keep(const Sequence& sequence, uint8_t priority, bool raise_only);
   void finish(Ticket ticket, bool succeeded);
   void clear();
+  // Whether any copy, write or event awaits the caller.
+  bool has_work() const {
+    return transfers.has_queued() || !pages.write_queue.empty() || !pages.events.empty();
+  }
   // Recounts everything from scratch. Nothing on the serving path calls this.
   void audit() const;
 

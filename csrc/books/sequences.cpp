@@ -1,10 +1,11 @@
 #include "books/sequences.h"
 
+#include <memory_resource>
 #include <ranges>
 
 namespace kvflow {
 
-std::shared_ptr<Sequence> Sequences::open(std::string scope, std::vector<Token> prompt,
+std::shared_ptr<Sequence> Sequences::open(std::string scope, TokenList prompt,
                                           std::span<const MediaItem> media, int max_committed,
                                           int max_reserved) {
   int last_start = -1;
@@ -15,7 +16,10 @@ std::shared_ptr<Sequence> Sequences::open(std::string scope, std::vector<Token> 
   }
   for (const MediaItem& item : media)
     prompt[item.start] = pages.tree.marks.intern(prompt[item.start], item.label);
-  auto sequence = std::make_shared<Sequence>();
+  // Side by side, since a step visits every row. The interpreter's lock guards it.
+  static auto& memory = *new std::pmr::unsynchronized_pool_resource;
+  auto sequence =
+      std::allocate_shared<Sequence>(std::pmr::polymorphic_allocator<Sequence>(&memory));
   sequence->serial = ++opened;
   sequence->index = all.size();
   sequence->scope = std::move(scope);
@@ -163,7 +167,7 @@ void Sequences::close(Sequence& sequence) {
   pages.tree.marks.release(
       Tokens(sequence.tokens).first(std::min(sequence.prompt_length, sequence.known())));
   // The caller may keep its handle for long after.
-  sequence.tokens = std::vector<Token>();
+  sequence.tokens = TokenList();
   sequence.keys = std::vector<Key>();
   sequence.page_keys = std::vector<Key>();
   sequence.notes.reset();

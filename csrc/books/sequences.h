@@ -13,7 +13,7 @@ struct MediaItem {
 };
 
 struct Sequences {
-  std::shared_ptr<Sequence> open(std::string scope, std::vector<Token> prompt,
+  std::shared_ptr<Sequence> open(std::string scope, TokenList prompt,
                                  std::span<const MediaItem> media, int max_committed,
                                  int max_reserved);
   // Gives its pages and its promise back, and keeps its tokens and position.

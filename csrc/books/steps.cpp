@@ -16,13 +16,6 @@ using std::to_string;
                         "; ask for more max_new_tokens when acquiring");
 }
 
-// One reserved token of output, with nothing unusual about it.
-bool decodes_one(const Sequence& sequence, int count) {
-  const int start = sequence.committed;
-  return count == 1 && sequence.reserved == start + 1 && start == sequence.known() &&
-         start < sequence.max_committed && !sequence.dummy && sequence.filled;
-}
-
 }  // namespace
 
 Outcome Steps::reserve(Rows rows, std::span<const int> counts) {
@@ -141,41 +134,56 @@ bool Steps::commit_row(Sequence& sequence, int count, const Token* tokens) {
   sequence.filled |= count > 0;
   if (first_pass) publisher.publish_encoder(sequence);
   if (end >= (sequence.published + 1) * layout.block_tokens) publisher.publish_blocks(sequence);
-  if (layout.goes_stale || has_surplus(sequence)) drop_unneeded(sequence);
+  if (end >= sequence.next_stale || has_surplus(sequence)) drop_unneeded(sequence);
   if (start >= sequence.prompt_length || !count) return false;
   if (layout.has_state()) publisher.take_snapshot(sequence);
   return end >= sequence.prompt_length;
 }
 
+// One reserved token of output, with nothing unusual about it.
+inline bool Steps::decodes_one(const Sequence& sequence, int count) const {
+  const int start = sequence.committed;
+  __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
+  return (count == 1) & (sequence.reserved == start + 1) & (start == sequence.known()) &
+         (start < sequence.max_committed) & !sequence.dummy & sequence.filled &
+         !has_surplus(sequence);
+}
+
+// What `commit_row` comes to for such rows.
+void Steps::commit_decoded(Rows rows, const Token* tokens) {
+  const int block_tokens = layout.block_tokens;
+  for (Sequence* sequence : rows) {
+    sequence->tokens.push_back(*tokens++);
+    sequence->state_exact = true, sequence->step = 0;
+    const int end = ++sequence->committed;
+    if (end >= (sequence->published + 1) * block_tokens) publisher.publish_blocks(*sequence);
+    if (end >= sequence->next_stale) drop_unneeded(*sequence);
+  }
+}
+
 std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Token* tokens,
                                Ticket fence, bool publish) {
-  auto for_rows = [&](auto&& visit) {
-    const Token* next = tokens;
-    for (size_t row = 0; row < rows.size(); ++row) {
-      visit(row, *rows[row], counts[row], next);
+  // Schedulers put the rows that decode first.
+  size_t decoded = 0;
+  if (tokens && !layout.has_drafts) {
+    while (decoded < rows.size() && decodes_one(*rows[decoded], counts[decoded])) ++decoded;
+  }
+  auto for_other_rows = [&](auto&& visit) {
+    const Token* next = tokens + decoded;
+    for (size_t row = decoded; row < rows.size(); ++row) {
+      visit(row, next);
       if (next) next += counts[row];
     }
   };
-  const bool decoding = tokens && !layout.has_drafts;
-  for_rows([&](size_t row, const Sequence& sequence, int count, const Token* own) {
-    __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
-    if (!decodes_one(sequence, count)) check_commit(rows, row, count, own);
-  });
+  for_other_rows([&](size_t row, const Token* own) { check_commit(rows, row, counts[row], own); });
+  for (Sequence* sequence : fence != kNoTicket || !publish ? rows : Rows()) {
+    if (fence != kNoTicket) sequence->fence = fence;
+    sequence->publishing &= publish;
+  }
+  commit_decoded(rows.first(decoded), tokens);
   std::vector<int> prompts_done;
-  const int block_tokens = layout.block_tokens;
-  for_rows([&](size_t row, Sequence& sequence, int count, const Token* own) {
-    if (fence != kNoTicket) sequence.fence = fence;
-    sequence.publishing &= publish;
-    if (decoding && decodes_one(sequence, count) && !has_surplus(sequence)) {
-      // What `commit_row` comes to for most rows of most steps.
-      sequence.tokens.push_back(*own);
-      sequence.state_exact = true, sequence.step = 0;
-      if (++sequence.committed >= (sequence.published + 1) * block_tokens)
-        publisher.publish_blocks(sequence);
-      if (layout.goes_stale) drop_unneeded(sequence);
-    } else if (commit_row(sequence, count, own)) {
-      prompts_done.push_back(row);
-    }
+  for_other_rows([&](size_t row, const Token* own) {
+    if (commit_row(*rows[row], counts[row], own)) prompts_done.push_back(row);
   });
   return prompts_done;
 }
@@ -220,6 +228,8 @@ void Steps::drop_unneeded(Sequence& sequence) {
   if (has_surplus(sequence))
     sequence.blocks = layout.blocks_for(sequence.reserved + layout.extra_tokens);
   const size_t blocks = sequence.blocks;
+  const Position at = layout.at(sequence.committed);
+  sequence.next_stale = INT32_MAX;
   for (int group : layout.block_groups) {
     Holding& holding = sequence.holdings[group];
     int before = holding.count;
@@ -229,7 +239,8 @@ void Steps::drop_unneeded(Sequence& sequence) {
       holding.pages.pop_back();
       holding.slots.pop_back();
     }
-    BlockRange stale = layout.kind(group).stale(layout.at(sequence.committed));
+    sequence.next_stale = std::min<int64_t>(sequence.next_stale, layout.kind(group).next_stale(at));
+    BlockRange stale = layout.kind(group).stale(at);
     stale.begin = std::max(stale.begin, holding.stale_end);
     if (stale.begin < stale.end) {
       pages.policy->went_stale(sequence, group, stale);

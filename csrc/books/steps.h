@@ -27,6 +27,8 @@ struct Steps {
  private:
   Outcome grow(bool busy);
   void check_commit(Rows rows, size_t row, int count, const Token* tokens) const;
+  bool decodes_one(const Sequence& sequence, int count) const;
+  void commit_decoded(Rows rows, const Token* tokens);
   bool commit_row(Sequence& sequence, int count, const Token* tokens);
   // Whether it has a block past all that is reserved.
   bool has_surplus(const Sequence& sequence) const {

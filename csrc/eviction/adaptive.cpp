@@ -19,6 +19,8 @@ Adaptive::Adaptive(PageDirectory& pages)
     int resume_pages = group.state() ? 1 : pages.layout.blocks_for(group.kind->reach());
     (group.full() ? block_bytes_ : resume_bytes_) += group.page_bytes * std::max(resume_pages, 1);
   }
+  homes_.prepare(pages.prepared_pages);
+  orders_[kDevice].filed.prepare(pages.prepared_pages);
   shelves_.cover(kForgotten);
   shelves_[kRunning] = shelves_[kForgotten] = {};
 }
@@ -59,7 +61,7 @@ void Adaptive::file(std::span<const PageId> ids, Tier tier, ShelfId shelf) {
   Queue<PageId>& pages = shelves_[shelf].pages[tier];
   if (pages.empty() && shelf != kRunning) queue(shelf, tier);
   pages.push(ids, pages_.links(tier));
-  for (PageId id : ids) orders_[tier].filed[id] = shelf;
+  orders_[tier].filed.set(ids, shelf, PageId{pages_.id_end()});
 }
 
 void Adaptive::insert(std::span<const PageId> ids, Tier tier) {
@@ -94,7 +96,7 @@ void Adaptive::move_behind(PageId id, PageId other, Tier tier) {
 }
 
 void Adaptive::allocated(std::span<const PageId> ids) {
-  for (PageId id : ids) homes_[id] = kRunning;
+  homes_.set(ids, kRunning, PageId{pages_.id_end()});
 }
 
 void Adaptive::arrived(const Sequence& sequence) {
@@ -143,7 +145,8 @@ void Adaptive::leaving(const Sequence& sequence, std::span<const PageId> resume_
       const Group& kind = pages_.layout.groups[group];
       if ((kind.state() && run != first) || (kind.encoded() && begin)) continue;
       const int last = kind.encoded() ? held.size() : std::min<int>(end, held.size());
-      for (int at = kind.state() ? 0 : begin; at < last; ++at) homes_[held[at]] = shelf;
+      if (const int at = kind.state() ? 0 : begin; at < last)
+        homes_.set(std::span(held).subspan(at, last - at), shelf, PageId{pages_.id_end()});
     }
     for (PageId id : resume_points) {
       if (BlockRange{begin, end}.contains(pages_.tree[pages_[id].node].depth - 1))

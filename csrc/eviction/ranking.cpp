@@ -11,14 +11,19 @@ bool Ranking::set_apart(PageId id, Tier tier) {
     if (Claims claims = claims_[claimant].get(id); claims.count && !rank)
       rank = ((uint64_t{2} + claimant) << kSerialBits) - claims.serial;
   }
-  if (rank == kSpare && !marks[id].spare) return false;
-  marks[id].apart |= 1 << tier;
-  apart_[tier][ranks_[tier][id] = rank].push(id, pages_.links(tier));
+  Marks& own = marks[id];
+  if (!rank && !own.spare) return false;
+  own.apart |= 1 << tier;
+  own.among_spares |= !rank << tier;
+  (rank ? apart_[tier][ranks_[tier][id] = rank] : spares_[tier]).push(id, pages_.links(tier));
   return true;
 }
 
 void Ranking::take_back(PageId id, Tier tier) {
-  marks[id].apart &= ~(1 << tier);
+  Marks& own = marks[id];
+  const bool spare = own.among_spares >> tier & 1;
+  own.apart &= ~(1 << tier), own.among_spares &= ~(1 << tier);
+  if (spare) return spares_[tier].erase(id, pages_.links(tier));
   auto queue = apart_[tier].find(ranks_[tier][id]);
   queue->second.erase(id, pages_.links(tier));
   if (queue->second.empty()) apart_[tier].erase(queue);
@@ -26,7 +31,9 @@ void Ranking::take_back(PageId id, Tier tier) {
 
 void Ranking::insert(std::span<const PageId> ids, Tier tier) {
   size_t begin = 0;
-  for (size_t at = 0; at < ids.size(); ++at) {
+  const bool all_ordinary =
+      marks.untouched() && !quotas.active() && !claimed_ && !pages_.has_priorities;
+  for (size_t at = 0; at < ids.size() && !all_ordinary; ++at) {
     if (!insert_special(ids[at], tier)) continue;
     if (begin < at) insert_ordinary(ids.subspan(begin, at - begin), tier);
     begin = at + 1;
@@ -51,7 +58,7 @@ void Ranking::erase(std::span<const PageId> ids, Tier tier) {
 PageId Ranking::victim(Tier tier) {
   if (PageId id = quotas.active() ? quotas.surplus(tier) : kNoPage; id != kNoPage) return id;
   const Queues& apart = apart_[tier];
-  if (!apart.empty() && apart.begin()->first == kSpare) return apart.begin()->second.front;
+  if (!spares_[tier].empty()) return spares_[tier].front;
   PageId id = lru_[tier].front;
   while (adaptive && (id = adaptive->victim(tier)) != kNoPage) {
     // Every hit below needs this page, so it moves behind one of those, and shares its fate.
@@ -63,13 +70,11 @@ PageId Ranking::victim(Tier tier) {
 }
 
 void Ranking::allocated(std::span<const PageId> ids) {
-  for (PageId id : ids) marks.reset(id);
+  marks.reset(ids);
   if (adaptive) adaptive->allocated(ids);
   if (quotas.active()) quotas.allocated(ids);
   if (!claimed_) return;
-  for (auto& claims : claims_) {
-    for (PageId id : ids) claims.reset(id);
-  }
+  for (auto& claims : claims_) claims.reset(ids);
 }
 
 void Ranking::rank_anew(PageId id) {

@@ -16,9 +16,10 @@ class Ranking {
  public:
   struct Marks {
     bool spare : 1;
-    bool resume_point : 1;  // Until its conversation moves on.
-    bool fork : 1;          // A resume point for good.
-    uint8_t apart : 2;      // The tiers in which it is ranked, and not as an ordinary page.
+    bool resume_point : 1;     // Until its conversation moves on.
+    bool fork : 1;             // A resume point for good.
+    uint8_t apart : 2;         // The tiers in which it is ranked, and not as an ordinary page.
+    uint8_t among_spares : 2;  // Those of them in which it is ranked as a spare.
   };
 
   Ranking(PageDirectory& pages, bool adaptive) : quotas(pages), pages_(pages) {
@@ -55,7 +56,6 @@ class Ranking {
     uint64_t serial, since;
     uint32_t count;
   };
-  static constexpr uint64_t kSpare = 0;
 
   bool is_apart(PageId id, Tier tier) const { return marks.get(id).apart >> tier & 1; }
   // Returns whether the page needs no place among the ordinary ones.
@@ -76,7 +76,7 @@ class Ranking {
   void rank_anew(PageId id);
 
   PageDirectory& pages_;
-  Queue<PageId> lru_[kTiers];
+  Queue<PageId> spares_[kTiers], lru_[kTiers];
   Queues apart_[kTiers];
   LazyTable<PageId, uint64_t> ranks_[kTiers];
   LazyTable<PageId, Claims> claims_[2];  // By claimant.

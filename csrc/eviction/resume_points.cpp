@@ -98,8 +98,9 @@ std::vector<PageId> ResumePoints::leaving(const Sequence& sequence) {
   std::vector<PageId> points;
   for (int group = 0; group < layout.size(); ++group) {
     const bool full = layout.groups[group].full();
+    if (full && ranking.marks.untouched()) continue;
     for (PageId id : sequence.holdings[group].pages) {
-      if (ranking.marks[id].spare) ranking.set_spare(id, false);
+      if (ranking.marks.get(id).spare) ranking.set_spare(id, false);
       if (!full) ranking.marks[id].resume_point = true;
     }
     if (full || sequence.tip == kNoNode) continue;

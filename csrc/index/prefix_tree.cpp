@@ -1,5 +1,6 @@
 #include "index/prefix_tree.h"
 
+#include <ranges>
 #include <utility>
 
 namespace kvflow {
@@ -40,7 +41,7 @@ NodeId PrefixTree::open_root(const std::string& scope) {
 NodeId PrefixTree::find_among_siblings(NodeId parent, Tokens tokens) const {
   const Siblings& siblings = forks_.at(parent);
   auto found = siblings.find(tokens);
-  return found == siblings.end() ? kNoNode : *found;
+  return found == siblings.end() ? kNoNode : found->id;
 }
 
 void PrefixTree::follow(NodeId node, Tokens blocks, std::vector<NodeId>& path) const {
@@ -67,13 +68,13 @@ std::array<NodeId, 2> PrefixTree::neighbours(NodeId parent, Tokens tokens) const
   const Node& node = nodes_[parent];
   if (node.children() == 0) return {};
   if (node.children() == 1) {
-    if (ByTokens{this}(node.child, tokens)) return {node.child, kNoNode};
+    if (ByTokens{this}(sibling(node.child), tokens)) return {node.child, kNoNode};
     return {kNoNode, node.child};
   }
   const Siblings& siblings = forks_.at(parent);
   auto after = siblings.lower_bound(tokens);
-  return {after == siblings.begin() ? kNoNode : *std::prev(after),
-          after == siblings.end() ? kNoNode : *after};
+  return {after == siblings.begin() ? kNoNode : std::prev(after)->id,
+          after == siblings.end() ? kNoNode : after->id};
 }
 
 NodeId PrefixTree::add(NodeId parent, Tokens tokens) {
@@ -86,12 +87,12 @@ NodeId PrefixTree::add(NodeId parent, Tokens tokens) {
   std::fill_n(pages_.row(id), groups_, kNoPage);
   std::memcpy(tokens_.row(id), tokens.data(), tokens.size_bytes());
   marks.retain(tokens);
-  const NodeId sibling = std::exchange(nodes_[parent].child, id);
-  if (sibling == kNoNode) return id;
+  const NodeId other = std::exchange(nodes_[parent].child, id);
+  if (other == kNoNode) return id;
   nodes_[parent].child = Node::kFork;
   Siblings& siblings = forks_.try_emplace(parent, ByTokens{this}).first->second;
-  if (sibling != Node::kFork) siblings.insert(sibling);
-  siblings.insert(id);
+  if (other != Node::kFork) siblings.insert(sibling(other));
+  siblings.insert(sibling(id));
   return id;
 }
 
@@ -127,9 +128,9 @@ void PrefixTree::remove(NodeId leaf) {
     nodes_[parent].child = kNoNode;
   } else {
     auto fork = forks_.find(parent);
-    fork->second.erase(leaf);
+    fork->second.erase(sibling(leaf));
     if (fork->second.size() == 1) {
-      nodes_[parent].child = *fork->second.begin();
+      nodes_[parent].child = fork->second.begin()->id;
       forks_.erase(fork);
     }
   }
@@ -155,8 +156,8 @@ std::vector<NodeId> PrefixTree::subtree(NodeId top) const {
     branches.pop_back();
     for (; id != kNoNode && id != Node::kFork; id = nodes_[id].child) found.push_back(id);
     if (id == kNoNode) continue;
-    const Siblings& siblings = forks_.at(found.back());
-    branches.insert(branches.end(), siblings.rbegin(), siblings.rend());
+    for (Sibling child : forks_.at(found.back()) | std::views::reverse)
+      branches.push_back(child.id);
   }
   return found;
 }

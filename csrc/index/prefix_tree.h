@@ -42,6 +42,10 @@ class PrefixTree {
   PageId& page(NodeId id, int group) { return pages_.row(id)[group]; }
   PageId page(NodeId id, int group) const { return pages_.row(id)[group]; }
   std::span<const PageId> pages(NodeId id) const { return {pages_.row(id), size_t(groups_)}; }
+  void prefetch(NodeId id) const {
+    __builtin_prefetch(nodes_.row(id), 1);
+    __builtin_prefetch(tokens_.row(id), 1);
+  }
   bool whole(NodeId id) const { return nodes_[id].length == block_tokens_; }
 
   // A scope is the model's identity, the salt and the adapter. Each has a root of its own.
@@ -94,22 +98,30 @@ class PrefixTree {
 
  private:
   // Children of a fork are ordered by their tokens, which no input can make collide.
+  struct Sibling {
+    NodeId id;
+    Token first;  // It settles most comparisons.
+  };
   struct ByTokens {
     using is_transparent = void;
     const PrefixTree* tree;
-    Tokens of(NodeId id) const { return tree->tokens(id); }
+    Tokens of(Sibling sibling) const { return tree->tokens(sibling.id); }
     Tokens of(Tokens tokens) const { return tokens; }
+    static int64_t first(Sibling sibling) { return sibling.first; }
+    static int64_t first(Tokens tokens) { return tokens.empty() ? INT64_MIN : tokens[0]; }
     bool operator()(auto a, auto b) const {
+      if (first(a) != first(b)) return first(a) < first(b);
       return std::ranges::lexicographical_compare(of(a), of(b));
     }
   };
-  using Siblings = std::set<NodeId, ByTokens>;
+  using Siblings = std::set<Sibling, ByTokens>;
   struct Scope {
     std::string name;
     uint64_t clears;  // Those before its root was made.
   };
 
   NodeId find_among_siblings(NodeId parent, Tokens tokens) const;
+  Sibling sibling(NodeId id) const { return {id, *tokens_.row(id)}; }
   void cover(NodeId id);
   void compute_keys(NodeId id) const;
 

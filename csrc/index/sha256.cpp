@@ -27,7 +27,7 @@ alignas(16) constexpr uint32_t kRounds[64] = {
     0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
     0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2};
 
-void compress_portable(State& state, const uint8_t* chunk) {
+void compress_one(State& state, const uint8_t* chunk) {
   using std::rotr;
   uint32_t words[64];
   std::memcpy(words, chunk, kChunk);
@@ -48,35 +48,49 @@ void compress_portable(State& state, const uint8_t* chunk) {
   for (int i = 0; i < 8; ++i) state[i] += v[i];
 }
 
+// Each returns the new state as a digest.
+Key compress_portable(State& state, const uint8_t* chunk, size_t chunks) {
+  for (; chunks--; chunk += kChunk) compress_one(state, chunk);
+  State words = state;
+  for (uint32_t& word : words) word = __builtin_bswap32(word);
+  return std::bit_cast<Key>(words);
+}
+
 #if defined(__x86_64__)
-[[gnu::target("sha,sse4.1")]] void compress_extensions(State& state, const uint8_t* chunk) {
+[[gnu::target("sha,sse4.1")]] Key compress_extensions(State& state, const uint8_t* chunk,
+                                                      size_t chunks) {
   auto lanes = [&](int a, int b, int c, int d) {
     return _mm_set_epi32(state[a], state[b], state[c], state[d]);
   };
   const __m128i big_endian = _mm_set_epi8(12, 13, 14, 15, 8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3);
   __m128i abef = lanes(0, 1, 4, 5), cdgh = lanes(2, 3, 6, 7), words[4];
+  for (; chunks--; chunk += kChunk) {
+    const __m128i abef_before = abef, cdgh_before = cdgh;
 #pragma GCC unroll 16
-  for (int i = 0; i < 16; ++i) {
-    __m128i& next = words[i % 4];
-    if (i < 4) {
-      next = _mm_shuffle_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(chunk) + i),
-                              big_endian);
-    } else {
-      __m128i last = words[(i + 3) % 4];
-      next = _mm_add_epi32(_mm_sha256msg1_epu32(next, words[(i + 1) % 4]),
-                           _mm_alignr_epi8(last, words[(i + 2) % 4], 4));
-      next = _mm_sha256msg2_epu32(next, last);
+    for (int i = 0; i < 16; ++i) {
+      __m128i& next = words[i % 4];
+      if (i < 4) {
+        next = _mm_shuffle_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(chunk) + i),
+                                big_endian);
+      } else {
+        __m128i last = words[(i + 3) % 4];
+        next = _mm_add_epi32(_mm_sha256msg1_epu32(next, words[(i + 1) % 4]),
+                             _mm_alignr_epi8(last, words[(i + 2) % 4], 4));
+        next = _mm_sha256msg2_epu32(next, last);
+      }
+      __m128i input =
+          _mm_add_epi32(next, _mm_load_si128(reinterpret_cast<const __m128i*>(kRounds) + i));
+      cdgh = _mm_sha256rnds2_epu32(cdgh, abef, input);
+      abef = _mm_sha256rnds2_epu32(abef, cdgh, _mm_srli_si128(input, 8));
     }
-    __m128i input =
-        _mm_add_epi32(next, _mm_load_si128(reinterpret_cast<const __m128i*>(kRounds) + i));
-    cdgh = _mm_sha256rnds2_epu32(cdgh, abef, input);
-    abef = _mm_sha256rnds2_epu32(abef, cdgh, _mm_srli_si128(input, 8));
+    abef = _mm_add_epi32(abef, abef_before), cdgh = _mm_add_epi32(cdgh, cdgh_before);
   }
-  alignas(16) uint32_t out[8];
-  _mm_store_si128(reinterpret_cast<__m128i*>(out), abef);
-  _mm_store_si128(reinterpret_cast<__m128i*>(out) + 1, cdgh);
-  constexpr int kLane[8] = {3, 2, 7, 6, 1, 0, 5, 4};
-  for (int i = 0; i < 8; ++i) state[i] += out[kLane[i]];
+  const __m128i plain[] = {_mm_shuffle_epi32(_mm_unpackhi_epi64(cdgh, abef), 0x1b),
+                           _mm_shuffle_epi32(_mm_unpacklo_epi64(cdgh, abef), 0x1b)};
+  const __m128i swapped[] = {_mm_shuffle_epi8(plain[0], big_endian),
+                             _mm_shuffle_epi8(plain[1], big_endian)};
+  state = std::bit_cast<State>(plain);
+  return std::bit_cast<Key>(swapped);
 }
 #endif
 
@@ -92,24 +106,25 @@ const auto compress = choose_compress();
 
 Key digest(std::span<const uint8_t> head, const void* data, size_t size) {
   State state = kInitial;
-  uint8_t chunk[kChunk];
-  size_t filled = 0;
-  auto absorb = [&](const uint8_t* bytes, size_t count) {
-    while (count) {
-      size_t part = std::min(count, kChunk - filled);
-      std::memcpy(chunk + filled, bytes, part);
-      bytes += part, count -= part, filled = (filled + part) % kChunk;
-      if (filled == 0) compress(state, chunk);
-    }
-  };
-  absorb(head.data(), head.size());
-  absorb(static_cast<const uint8_t*>(data), size);
+  const uint64_t bits = __builtin_bswap64(8 * (head.size() + size));
+  const auto* bytes = static_cast<const uint8_t*>(data);
+  alignas(16) uint8_t end[3 * kChunk];  // All of a short message, and the rest of a long one.
+  size_t filled = head.size();
+  std::ranges::copy(head, end);
+  if (filled + size > 2 * kChunk) {
+    const size_t first = kChunk - filled, chunks = (size - first) / kChunk;
+    std::copy_n(bytes, first, end + filled);
+    compress(state, end, 1);
+    compress(state, bytes + first, chunks);
+    bytes += first + chunks * kChunk, size -= first + chunks * kChunk, filled = 0;
+  }
+  if (size) std::memcpy(end + filled, bytes, size);
+  filled += size;
   static constexpr uint8_t kPadding[kChunk] = {0x80};
-  absorb(kPadding, 1 + (2 * kChunk - 9 - filled) % kChunk);
-  uint64_t bits = __builtin_bswap64(8 * (head.size() + size));
-  absorb(reinterpret_cast<const uint8_t*>(&bits), sizeof bits);
-  for (uint32_t& word : state) word = __builtin_bswap32(word);
-  return std::bit_cast<Key>(state);
+  std::memcpy(end + filled, kPadding, kChunk);
+  const size_t chunks = (filled + sizeof bits) / kChunk + 1;
+  std::memcpy(end + chunks * kChunk - sizeof bits, &bits, sizeof bits);
+  return compress(state, end, chunks);
 }
 
 }  // namespace

@@ -32,6 +32,9 @@ class Table {
   T* row(Id id) { return data_ + static_cast<size_t>(id) * width_; }
   const T* row(Id id) const { return data_ + static_cast<size_t>(id) * width_; }
 
+  // Both have one width.
+  void swap(Table& other) { std::swap(data_, other.data_), std::swap(capacity_, other.capacity_); }
+
   // Makes room for `id`. New rows are not initialised, and references are invalidated.
   void cover(Id id) {
     size_t index = static_cast<size_t>(id);
@@ -62,31 +65,48 @@ class Table {
   size_t width_, capacity_ = 0;
 };
 
+// A list that grows as a Table does, with no pause to copy it.
+template <class T>
+class Stack {
+ public:
+  bool empty() const { return !size_; }
+  size_t size() const { return size_; }
+  std::span<T> items() { return {items_.row(0), size_}; }
+  std::span<const T> items() const { return {items_.row(0), size_}; }
+  void push(T item) { items_.cover(size_), items_[size_++] = item; }
+  void push(std::span<const T> more) {
+    items_.cover(size_ + more.size());
+    std::ranges::copy(more, items_.row(std::exchange(size_, size_ + more.size())));
+  }
+  T pop() { return items_[--size_]; }
+  void swap(Stack& other) { items_.swap(other.items_), std::swap(size_, other.size_); }
+  void truncate(size_t size) { size_ = size; }
+
+ private:
+  Table<size_t, T> items_;
+  size_t size_ = 0;
+};
+
 // Hands out ids from 1, and reuses those given back.
 template <class Id>
 class IdSource {
  public:
-  Id take() {
-    if (free_.empty()) return Id{end_++};
-    Id id = free_.back();
-    free_.pop_back();
-    return id;
-  }
+  Id take() { return free_.empty() ? Id{end_++} : free_.pop(); }
   // The same, for each of `ids`.
   void take(std::span<Id> ids) {
     const size_t reused = std::min(ids.size(), free_.size());
-    std::copy_n(free_.rbegin(), reused, ids.begin());
-    free_.resize(free_.size() - reused);
+    std::copy_n(free_.items().rbegin(), reused, ids.begin());
+    free_.truncate(free_.size() - reused);
     for (Id& id : ids.subspan(reused)) id = Id{end_++};
   }
-  void give_back(Id id) { free_.push_back(id); }
-  void give_back(std::span<const Id> ids) { free_.insert(free_.end(), ids.begin(), ids.end()); }
+  void give_back(Id id) { free_.push(id); }
+  void give_back(std::span<const Id> ids) { free_.push(ids); }
   uint32_t end() const { return end_; }
   size_t live() const { return end_ - 1 - free_.size(); }
 
  private:
   uint32_t end_ = 1;
-  std::vector<Id> free_;
+  Stack<Id> free_;
 };
 
 template <class Id>

@@ -20,6 +20,19 @@ constexpr Ticket kNoTicket{};
 
 using Token = int32_t;  // Negative values stand for the first token of a media item.
 using Tokens = std::span<const Token>;
+
+// Growing leaves the new items uninitialised, for a caller that is about to write them.
+template <class T>
+struct Uninitialised : std::allocator<T> {
+  template <class Other>
+  struct rebind {
+    using other = Uninitialised<Other>;
+  };
+  void construct(T*) {}
+  void construct(T* place, const T& value) { *place = value; }
+};
+using TokenList = std::vector<Token, Uninitialised<Token>>;
+
 using Slot = int32_t;  // A page's index in its group's view of a tier.
 constexpr Slot kNoSlot = -1;
 using Key = std::array<uint8_t, 32>;

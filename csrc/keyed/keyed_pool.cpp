@@ -128,7 +128,7 @@ void KeyedPool::regrade(RunId run, int grade) {
   for (Slot slot : slots) reorder(slot, [&](Entry& entry) { entry.grade = grade; });
 }
 
-void KeyedPool::leave(Keys keys, std::vector<Token> tokens, int prompt_length) {
+void KeyedPool::leave(Keys keys, TokenList tokens, int prompt_length) {
   if (!history_ || keys.empty()) return;
   History& history = *history_;
   Sequence sequence{};

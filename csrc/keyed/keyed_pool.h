@@ -51,7 +51,7 @@ class KeyedPool {
   // A running request uses these pages. They have the highest grade until it leaves.
   void raise(Keys keys, Ranks ranks);
   // `keys` are by block, and cover `tokens`.
-  void leave(Keys keys, std::vector<Token> tokens, int prompt_length);
+  void leave(Keys keys, TokenList tokens, int prompt_length);
   // Counts the reasons to keep each key, whether or not it is here.
   void keep(Keys keys, int change);
   // A slot that is held stays so, and is then free.

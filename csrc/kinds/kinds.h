@@ -17,6 +17,9 @@ struct SlidingWindow final : LayerKind {
     int begin = static_cast<int>(ceil_div(std::min(at.tokens, sinks), at.block_tokens));
     return {begin, std::max(begin, (at.tokens + 1 - window) / at.block_tokens)};
   }
+  int64_t next_stale(Position at) const override {
+    return (stale(at).end + int64_t{1}) * at.block_tokens + window - 1;
+  }
   int reach() const override { return window; }
 
   const int window, sinks;
@@ -29,6 +32,7 @@ struct ChunkedAttention final : LayerKind {
   BlockRange stale(Position at) const override {
     return {0, (at.tokens - at.tokens % size) / at.block_tokens};
   }
+  int64_t next_stale(Position at) const override { return (at.tokens / size + int64_t{1}) * size; }
   int reach() const override { return size; }
 
   const int size;

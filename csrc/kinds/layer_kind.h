@@ -63,6 +63,8 @@ class LayerKind {
   }
   // The blocks that no token from here on will read. Neither end ever falls.
   virtual BlockRange stale(Position) const { return {0, 0}; }
+  // No further block goes stale before a request has this many tokens.
+  virtual int64_t next_stale(Position) const { return INT32_MAX; }
   // With kRecentBlocks, the most tokens that it looks back.
   virtual int reach() const { return 0; }
 

@@ -45,7 +45,6 @@ struct Layout {
       if (groups[group].encoded()) continue;
       (groups[group].state() ? state_groups : block_groups).push_back(group);
       has_drafts |= kind(group).table_length(at(0)) > 1;
-      goes_stale |= kind(group).keeps == LayerKind::Keeps::kRecentBlocks;
     }
   }
 
@@ -82,7 +81,7 @@ struct Layout {
   const std::vector<Group> groups;
   std::vector<int> block_groups, state_groups, encoder_groups;
   std::vector<int> token_groups;  // All but the encoder's.
-  bool goes_stale = false, has_drafts = false;
+  bool has_drafts = false;
 };
 
 }  // namespace kvflow

@@ -250,55 +250,68 @@ void Allocator::work_ahead() {
 }
 
 // In the policy's order, tails before heads. Only the last, as many as the host holds, are written.
-void Allocator::demote_all() {
+// Returns whether none is left.
+bool Allocator::demote_some(int most) {
   std::vector<PageId> order;
-  for (PageId next; (next = pages_.policy->victim(kDevice)) != kNoPage; order.push_back(next))
-    pages_.demote(next);
+  PageId next;
+  while ((next = pages_.policy->victim(kDevice)) != kNoPage && std::ssize(order) < most)
+    pages_.demote(order.emplace_back(next));
   std::vector<int64_t> kept(pages_.layout.size());
+  for (int group = 0; next != kNoPage && group < pages_.layout.size(); ++group) {
+    const Counters& counted = pages_.counters[kDevice][group];
+    kept[group] =
+        std::max<int64_t>(0, pages_.pools[kDevice].used(group) - counted.in_use - counted.leaving);
+  }
   for (PageId id : order | std::views::reverse) {
     kept[pages_[id].group] += !pages_[id].held_on_host;
     if (!host_could_hold(kept)) pages_.set_written(id, true);
   }
+  return next == kNoPage;
 }
 
 void Allocator::set_limit(Tier tier, int slabs) {
   if (tier == kDevice) pages_.ledger.limit = slabs;
   Pool& pool = pages_.pools[tier];
   if (slabs == pool.bound()) return;
-  std::vector<int> claimed(pages_.layout.size());
-  if (tier == kDevice) {
-    for (int slab = pool.first(); slab < std::min(slabs, pool.slabs_touched()); ++slab) {
+  std::vector<int> change(pages_.layout.size());  // In the slabs that each group has claimed.
+  const auto [low, high] = std::minmax({slabs, pool.bound()});
+  if (tier == kDevice && std::ranges::any_of(pages_.counters[kDevice], &Counters::in_use)) {
+    for (int slab = low; slab < std::min(high, pool.slabs_touched()); ++slab) {
       auto owners = pool.owners(slab);
       auto pinned = std::ranges::find_if(owners, [&](PageId id) { return pages_[id].users > 0; });
-      if (pinned != owners.end()) ++claimed[pages_[*pinned].group];
+      if (pinned != owners.end()) change[pages_[*pinned].group] += slabs == low ? -1 : 1;
     }
-    std::vector<int> change = claimed;
-    for (int group = 0; group < pages_.layout.size(); ++group) change[group] -= pool.claimed(group);
-    // Promises come first: the end stays in service until they fit without it.
-    if (slabs < pool.bound() && pages_.ledger.slack({}, change) < 0) return;
   }
+  // Promises come first: the end stays in service until they fit without it.
+  if (tier == kDevice && slabs == low && pages_.ledger.slack({}, change) < 0) return;
+  vacating_[tier] = {pool.slabs_touched(), pool.slabs_touched()};
   bool had_host = pages_.has_host();
-  pool.set_bound(slabs, claimed);
+  pool.set_bound(slabs, change);
   if (pages_.has_host() != had_host) pages_.refile_leaving();
 }
 
-bool Allocator::vacate_end(Tier tier) {
+std::optional<bool> Allocator::vacate_end(Tier tier, int most) {
   Pool& pool = pages_.pools[tier];
   if (tier == kDevice) {
     set_limit(kDevice, pages_.ledger.limit);
     if (pool.bound() != pages_.ledger.limit) return false;
-    if (pool.bound() <= pool.first()) demote_all();
+    if (pool.bound() <= pool.first() && !demote_some(most)) return write_dirty(), std::nullopt;
   }
-  bool empty = true;
-  for (int slab = pool.slabs_touched() - 1; slab >= pool.bound(); --slab) {
+  auto& [end, slab] = vacating_[tier];
+  for (; slab > pool.bound() && most > 0; --most) {
+    --slab;
     if (tier == kDevice) empty_slab(slab);
+    bool empty = true;
     for (const PageId& id : pool.owners(slab)) {
+      most -= id != kNoPage;
       if (tier == kHost && pages_[id].stage[kHost] == Stage::kRanked) pages_.evict(id, kHost);
       empty &= id == kNoPage;
     }
+    if (empty && end == slab + 1) end = slab;
   }
   write_dirty();
-  return empty;
+  if (slab > pool.bound()) return std::nullopt;
+  return (slab = end) <= pool.bound();
 }
 
 }  // namespace kvflow

@@ -1,6 +1,8 @@
 // Finding room for a page: evicting, writing down to the host, and changing a tier's size.
 #pragma once
 
+#include <optional>
+
 #include "pages/transfers.h"
 
 namespace kvflow {
@@ -30,8 +32,9 @@ class Allocator {
   // Starts what the next allocations would otherwise wait for.
   void work_ahead();
   void set_limit(Tier tier, int slabs);
-  // Sends the pages past the limit on their way. Returns whether all have gone.
-  bool vacate_end(Tier tier);
+  // Sends the pages past the limit on their way. Returns whether all have gone, or nothing if it
+  // has stopped after about `most` and is to be called again.
+  std::optional<bool> vacate_end(Tier tier, int most);
 
  private:
   // `wanted_bytes` is all that the caller still needs.
@@ -43,12 +46,16 @@ class Allocator {
   void give_back_unused(PageId id);
   void zero_ahead();
   void zero_spares_after(int group, Slot slot);
-  void demote_all();
+  bool demote_some(int most);
 
   PageDirectory& pages_;
   Transfers& transfers_;
   const int64_t write_ahead_bytes_;
   std::vector<int> claimed_cursor_;
+  // By tier: the slabs from `end` on are empty, and `vacate_end` has come down to `slab`.
+  struct {
+    int end = 0, slab = 0;
+  } vacating_[kTiers];
   bool any_foreign_ = false;  // In the latest allocation.
 };
 

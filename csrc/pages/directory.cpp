@@ -11,7 +11,7 @@ constexpr Page kNewPage = [] {
   page.users = 1, page.live = true;
   return page;
 }();
-constexpr int kLooksPerRemoval = 16;
+constexpr int kLooksPerRemoval = 16, kPrefetchedAhead = 24;
 
 }  // namespace
 
@@ -26,10 +26,12 @@ PageDirectory::PageDirectory(const Layout& layout, const Geometry& device, const
       pinned_on_host_(layout.size()) {
   // Beyond this the records are faulted in as they are needed.
   constexpr int64_t kPreparedTokens = 8 << 20;
-  int64_t expected = int64_t{device.slabs} * std::ranges::min(device.pages_per_slab);
-  expected = std::min(expected, kPreparedTokens / std::max(layout.block_tokens, 16));
-  records_.prepare(expected);
-  tree.prepare(expected / layout.size());
+  const int64_t most = kPreparedTokens / std::max(layout.block_tokens, 16);
+  prepared_pages = std::min(most, int64_t{device.slabs} * std::ranges::min(device.pages_per_slab));
+  records_.prepare(prepared_pages);
+  tree.prepare(prepared_pages / layout.size());
+  pools[kDevice].prepare(
+      std::min<int64_t>(device.slabs, most / std::ranges::max(device.pages_per_slab)));
   records_[kNoPage] = Page{};
   records_[kNoPage].slot = 0;
   for (auto& tier : counters) tier.resize(layout.size());
@@ -104,7 +106,7 @@ void PageDirectory::unpin(std::span<PageId> ids) {
     if (page.users == 1 && only_cached_on_device(page)) {
       page.users = 0, page.stage[kDevice] = Stage::kRanked, page.used_at = now;
       page.leaving = page.written = false;
-      if (has_priorities_) page.priority = tree[page.node].priority;
+      if (has_priorities) page.priority = tree[page.node].priority;
       pools[kDevice].unpin(page.group, page.slot);
       counters[kDevice][page.group].in_use -= !page.busy;
       *unused++ = id;
@@ -154,7 +156,7 @@ void PageDirectory::set_written(PageId id, bool written) {
 
 void PageDirectory::set_priority(NodeId node, uint8_t priority) {
   if (std::exchange(tree[node].priority, priority) == priority) return;
-  has_priorities_ = true;
+  has_priorities = true;
   for (PageId id : tree.pages(node)) {
     if (id != kNoPage) touch(id);
   }
@@ -187,6 +189,8 @@ void PageDirectory::requeue_leaving(PageId id, Stage before, Stage after) {
   auto total = [&](Stage at) -> int64_t& {
     return at == Stage::kClean ? leaving.clean_bytes : leaving.unready_bytes;
   };
+  counters[kDevice][records_[id].group].leaving +=
+      (after > Stage::kRanked) - (before > Stage::kRanked);
   if (before > Stage::kRanked) {
     queue(before).erase(id, links(kDevice));
     total(before) -= bytes(id);
@@ -272,6 +276,9 @@ void PageDirectory::evict_run(PageId victim, size_t most) {
     if (tree[node].child != below || tree[node].sequences) break;
     run_[count] = id, run_nodes_[count++] = node;
     age += now - page.used_at;
+    // Most ids fall by one along a run, which was last used too long ago to be in the cache.
+    __builtin_prefetch(&page - std::min<size_t>(kPrefetchedAhead, size_t(id)), 1);
+    tree.prefetch(NodeId(size_t(node) - std::min<size_t>(kPrefetchedAhead, size_t(node))));
     node = tree[below = node].parent;
   }
   if (!count) return evict(victim, kDevice);

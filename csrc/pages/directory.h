@@ -19,7 +19,8 @@ enum class Removal {
 // Of one group in one tier.
 struct Counters {
   int64_t in_use = 0;
-  int64_t spares = 0;  // They are in the pool and in use, and hold nothing.
+  int64_t spares = 0;   // They are in the pool and in use, and hold nothing.
+  int64_t leaving = 0;  // Given up by the policy.
   int64_t evictions = 0;
   double eviction_age = 0;
   int64_t copied_in = 0;  // Pages that came from the other tier.
@@ -128,6 +129,8 @@ class PageDirectory {
   std::unique_ptr<EvictionPolicy> policy;
   std::vector<Counters> counters[kTiers];  // By group.
   float now = 0;
+  bool has_priorities = false;  // Whether any node has ever had one.
+  size_t prepared_pages;        // Those whose records have their memory from the start.
 
  private:
   int queue_for_stores(NodeId node);
@@ -152,7 +155,6 @@ class PageDirectory {
   IdSource<PageId> ids_;
   std::vector<Leaving> leaving_;  // By partition.
   std::vector<int64_t> pinned_on_host_;
-  bool has_priorities_ = false;
   NodeId swept_{}, climbing_{};  // How far `sweep` has looked, and the branch that it is on.
   // Scratch.
   std::vector<PageId> run_;

@@ -16,17 +16,26 @@ Pool::Pool(const Geometry& geometry, int first, bool tracks)
       base_(per_slab_.size() + 1),
       free_(per_slab_.size() + 2),
       zero_list_(per_slab_.size()),
+      retired_(free_.size()),
       claimed_(per_slab_.size()),
       used_(per_slab_.size()),
+      owners_(std::ranges::max(per_slab_)),
+      contents_(std::ranges::max(per_slab_)),
       with_room_(per_slab_.size()) {
   for (int group = 0; group < std::ssize(geometry.partitions); ++group) {
     base_[group + 1] = base_[group] + geometry.partitions[group] - 1;
     for (int slab = base_[group + 1]; slab > base_[group]; --slab) {
       owners_.cover(slab);
       owners_[slab] = kNoPage;
-      free_[group].push_back(slab);
+      free_[group].push(slab);
     }
   }
+}
+
+void Pool::prepare(int slabs) {
+  if (partitioned_) return;
+  owners_.prepare(slabs);
+  if (!uniform_) contents_.prepare(slabs), slabs_.prepare(slabs);
 }
 
 int Pool::pop_written() {
@@ -36,11 +45,14 @@ int Pool::pop_written() {
   return -1;
 }
 
+void Pool::cover(int slab) {
+  owners_.cover(slab);
+  if (!uniform_) contents_.cover(slab), slabs_.cover(slab + 1);
+}
+
 int Pool::take_fresh() {
-  if (uniform_)
-    owners_.cover(fresh_);
-  else
-    slabs_.resize(fresh_ + 2);
+  cover(fresh_);
+  if (!uniform_) slabs_[fresh_ + 1] = {};
   return fresh_++;
 }
 
@@ -48,8 +60,9 @@ void Pool::open_slab(int index, int group, Contents contents) {
   Slab& slab = slabs_[index + 1];
   slab.group = group;
   slab.lowest_free = 0;
-  slab.owners.assign(per_slab_[group], kNoPage);
-  if (contents != Contents::kOwn || !tracks_) slab.contents.assign(per_slab_[group], contents);
+  std::fill_n(owners_.row(index), per_slab_[group], kNoPage);
+  if (contents != Contents::kOwn || !tracks_)
+    std::fill_n(contents_.row(index), per_slab_[group], contents);
 }
 
 Taken Pool::take_in(int index, int place) {
@@ -57,7 +70,7 @@ Taken Pool::take_in(int index, int place) {
   ++slab.used, ++used_[slab.group];
   slab.lowest_free += place == slab.lowest_free;
   requeue(index + 1);
-  return {index * per_slab_[slab.group] + place, slab.contents[place]};
+  return {index * per_slab_[slab.group] + place, contents_.row(index)[place]};
 }
 
 Taken Pool::take_in_slabs(int group, bool may_claim) {
@@ -69,13 +82,17 @@ Taken Pool::take_in_slabs(int group, bool may_claim) {
   }
   if (index < 0) return {};
   Slab& slab = slabs_[index + 1];
-  while (slab.owners[slab.lowest_free] != kNoPage) ++slab.lowest_free;
+  while (owners_.row(index)[slab.lowest_free] != kNoPage) ++slab.lowest_free;
   return take_in(index, slab.lowest_free);
 }
 
 size_t Pool::ready_slots(int group, size_t most) const {
-  if (uniform_) {
-    if (size_t own = free_[own_list(group)].size()) return std::min(own, most);
+  if (per_slab_[group] == 1) {
+    if (const std::span own = free_[own_list(group)].items(); !own.empty()) {
+      const auto top = own.rbegin(), end = top + std::min(own.size(), most);
+      auto foreign = [&](int slab) { return empty_contents(slab) == Contents::kForeign; };
+      return (uniform_ ? end : std::find_if(top, end, foreign)) - top;
+    }
     return free_[zero_list_].empty() ? std::clamp<int64_t>(bound_ - fresh_, 0, most) : 0;
   }
   const int index = with_room_[group][1].front;
@@ -83,7 +100,8 @@ size_t Pool::ready_slots(int group, size_t most) const {
   const Slab& slab = slabs_[index];
   const int last = std::min<int64_t>(per_slab_[group], slab.lowest_free + most);
   int end = slab.lowest_free;
-  while (end < last && slab.owners[end] == kNoPage && slab.contents[end] != Contents::kForeign)
+  while (end < last && owners_.row(index - 1)[end] == kNoPage &&
+         contents_.row(index - 1)[end] != Contents::kForeign)
     ++end;
   return end - slab.lowest_free;
 }
@@ -99,20 +117,14 @@ Slot Pool::take_written(int group) {
 Slot Pool::take_foreign_after(int group, Slot slot) {
   if (uniform_) return kNoSlot;
   const int index = slab_of(group, slot);
-  const Slab& slab = slabs_[index + 1];
   for (int place = slot % per_slab_[group] + 1; place < per_slab_[group]; ++place) {
-    if (slab.owners[place] == kNoPage && slab.contents[place] == Contents::kForeign)
+    if (owners_.row(index)[place] == kNoPage && contents_.row(index)[place] == Contents::kForeign)
       return take_in(index, place).slot;
   }
   return kNoSlot;
 }
 
-void Pool::free_slab(int slab, int list) {
-  if (slab < bound_)
-    free_[list].push_back(slab);
-  else
-    retired_.emplace_back(slab, list);
-}
+void Pool::free_slab(int slab, int list) { (slab < bound_ ? free_ : retired_)[list].push(slab); }
 
 void Pool::give_back(int group, Slot slot, Contents contents) {
   --used_[group];
@@ -125,14 +137,15 @@ void Pool::give_back(int group, Slot slot, Contents contents) {
 }
 
 void Pool::give_back_to_slab(int group, Slot slot, Contents contents) {
-  set_owner(group, slot, kNoPage);
   int index = slab_of(group, slot), place = slot % per_slab_[group];
+  owners_.row(index)[place] = kNoPage;
   Slab& slab = slabs_[index + 1];
   slab.lowest_free = std::min(slab.lowest_free, place);
-  slab.contents[place] = contents;
+  const std::span held(contents_.row(index), per_slab_[group]);
+  held[place] = contents;
   if (--slab.used == 0) {
     slab.group = -1;
-    bool zero = std::ranges::count(slab.contents, Contents::kZero) == per_slab_[group];
+    bool zero = std::ranges::count(held, Contents::kZero) == per_slab_[group];
     free_slab(index, zero ? zero_list_ : own_list(group));
   }
   requeue(index + 1);
@@ -141,7 +154,7 @@ void Pool::give_back_to_slab(int group, Slot slot, Contents contents) {
 int Pool::free_slabs(int partition) const {
   if (partitioned_) return free_[partition].size();
   int slabs = std::max(0, bound_ - fresh_);
-  for (const std::vector<int>& list : free_) slabs += list.size();
+  for (const Stack<int>& list : free_) slabs += list.size();
   return slabs;
 }
 
@@ -155,7 +168,7 @@ void Pool::set_owner(int group, Slot slot, PageId owner) {
   if (uniform_)
     owners_[slot + base_[group]] = owner;
   else
-    slabs_[slab_of(group, slot) + 1].owners[slot % per_slab_[group]] = owner;
+    owners_.row(slab_of(group, slot))[slot % per_slab_[group]] = owner;
 }
 
 void Pool::pin_slab(int group, Slot slot, int change) {
@@ -164,7 +177,7 @@ void Pool::pin_slab(int group, Slot slot, int change) {
   slabs_[index].pinned += change;
   if (was_claimed == (slabs_[index].pinned > 0)) return;
   if (index <= bound_) claimed_[group] += change;
-  requeue(index);
+  if (slabs_[index].queue) requeue(index);  // A full one is in no queue, claimed or not.
 }
 
 void Pool::requeue(int index) {
@@ -180,22 +193,30 @@ void Pool::requeue(int index) {
 
 std::span<const PageId> Pool::owners(int slab) const {
   if (uniform_) return {&owners_[slab], 1};
-  return slabs_[slab + 1].owners;
+  return {owners_.row(slab), size_t(group_of(slab) < 0 ? 0 : per_slab_[group_of(slab)])};
 }
 
-void Pool::set_bound(int bound, const std::vector<int>& claimed_below) {
-  bound_ = bound;
-  claimed_ = claimed_below;
-  // A retired slab keeps its list, since its memory may never have been unmapped.
-  std::vector<int> lists(fresh_, -1);
-  for (auto [slab, list] : std::exchange(retired_, {})) lists[slab] = list;
+// A retired slab keeps its list, since its memory may never have been unmapped.
+void Pool::set_bound(int bound, const std::vector<int>& more_claimed) {
+  const auto [low, high] = std::minmax({bound, std::exchange(bound_, bound)});
+  std::ranges::transform(claimed_, more_claimed, claimed_.begin(), std::plus());
   for (int list = 0; list < std::ssize(free_); ++list) {
-    while (!free_[list].empty()) lists[pop(list)] = list;
+    Stack<int>&from = (bound == low ? free_ : retired_)[list],
+    &to = (bound == low ? retired_ : free_)[list];
+    if (to.empty() && (bound == low ? low <= first_ : high >= fresh_)) {  // As in sleep.
+      from.swap(to);
+      continue;
+    }
+    size_t kept = 0;
+    for (int slab : from.items()) {
+      if (low <= slab && slab < high)
+        to.push(slab);
+      else
+        from.items()[kept++] = slab;
+    }
+    from.truncate(kept);
   }
-  for (int slab = fresh_ - 1; slab >= first_; --slab) {
-    if (lists[slab] >= 0) free_slab(slab, lists[slab]);
-    if (!uniform_) requeue(slab + 1);
-  }
+  for (int slab = low; slab < std::min(high, fresh_) && !uniform_; ++slab) requeue(slab + 1);
 }
 
 void Pool::audit() const {
@@ -205,8 +226,9 @@ void Pool::audit() const {
     check(uniform_ || used == slabs_[slab + 1].used, "a slab's count of pages is wrong");
     empty += used == 0;
   }
-  for (const std::vector<int>& list : free_) empty -= list.size();
-  check(empty == retired_.size(), "an empty slab is missing from the free list");
+  for (size_t list = 0; list < free_.size(); ++list)
+    empty -= free_[list].size() + retired_[list].size();
+  check(!empty, "an empty slab is missing from the free list");
 }
 
 }  // namespace kvflow

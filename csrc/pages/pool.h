@@ -23,6 +23,7 @@ class Pool {
  public:
   // Slabs below `first` are never handed out. Unless it `tracks` contents, no slot is foreign.
   Pool(const Geometry& geometry, int first, bool tracks);
+  void prepare(int slabs);
 
   // A free slot, if any; the caller gives it its owner at once. A slab is claimed while it has a
   // pinned slot. Claimed ones fill first, and foreign ones last.
@@ -39,27 +40,26 @@ class Pool {
   void take_ready(int group, std::span<const PageId> owners, auto&& place) {
     const int count = owners.size();
     used_[group] += count;
-    if (uniform_) {
-      std::vector<int>& list = free_[own_list(group)];
+    if (per_slab_[group] == 1) {
+      Stack<int>& list = free_[own_list(group)];
       const bool fresh = list.empty();
-      const int* top = list.data() + list.size();
       const int base = base_[group], first = fresh_;
-      if (fresh) owners_.cover(fresh_ += count);
+      if (fresh) cover(fresh_ += count);
       for (int at = 0; at < count; ++at) {
-        const int slab = fresh ? first + at : *--top;
-        owners_[slab] = owners[at];
-        place(owners[at], Taken{slab - base, fresh ? Contents::kZero : Contents::kOwn});
+        const int slab = fresh ? first + at : list.pop();
+        *owners_.row(slab) = owners[at];
+        if (!uniform_) slabs_[slab + 1] = {.group = group, .used = 1, .pinned = 1};
+        place(owners[at], Taken{slab - base, fresh ? Contents::kZero : empty_contents(slab)});
       }
-      list.resize(top - list.data());
       claimed_[group] += count;
       return;
     }
     const int index = with_room_[group][1].front;
     Slab& slab = slabs_[index];
-    Slot slot = (index - 1) * per_slab_[group] + slab.lowest_free;
     for (PageId owner : owners) {
-      place(owner, Taken{slot++, slab.contents[slab.lowest_free]});
-      slab.owners[slab.lowest_free++] = owner;
+      const int at = slab.lowest_free++;
+      owners_.row(index - 1)[at] = owner;
+      place(owner, Taken{(index - 1) * per_slab_[group] + at, contents_.row(index - 1)[at]});
     }
     slab.used += count, slab.pinned += count;
     requeue(index);
@@ -85,7 +85,7 @@ class Pool {
   }
 
   // Slabs from `bound` on are retiring: they are neither handed out nor counted as claimed.
-  void set_bound(int bound, const std::vector<int>& claimed_below);
+  void set_bound(int bound, const std::vector<int>& more_claimed);
   int bound() const { return bound_; }
   int first() const { return first_; }
   int slabs_touched() const { return fresh_; }
@@ -126,16 +126,14 @@ class Pool {
     int lowest_free = 0;
     Queue<int>* queue = nullptr;
     Links<int> links{};
-    std::vector<PageId> owners;
-    std::vector<Contents> contents;  // Of its free slots.
   };
 
   int own_list(int group) const { return tracks_ || partitioned_ ? group : 0; }
-  int pop(int list) {
-    int slab = free_[list].back();
-    free_[list].pop_back();
-    return slab;
+  // Of the one slot of a slab in its group's own list.
+  Contents empty_contents(int slab) const {
+    return tracks_ && !uniform_ ? *contents_.row(slab) : Contents::kOwn;
   }
+  int pop(int list) { return free_[list].pop(); }
   int pop_written();
   std::pair<int, Contents> take_slab(int group) {
     if (!free_[own_list(group)].empty()) return {pop(own_list(group)), Contents::kOwn};
@@ -143,6 +141,7 @@ class Pool {
     if (fresh_ < bound_) return {take_fresh(), Contents::kZero};
     return {tracks_ ? pop_written() : -1, Contents::kForeign};
   }
+  void cover(int slab);
   [[gnu::noinline]] int take_fresh();
   // These two are kept out of line, so that a uniform pool pays nothing for them.
   [[gnu::noinline]] Taken take_in_slabs(int group, bool may_claim);
@@ -160,13 +159,15 @@ class Pool {
   int first_, fresh_, bound_;
   std::vector<int> base_;  // By group: the slabs of the partitions before its own.
   // Empty slabs, by the group that last had them; then those that are zero, and the torn.
-  std::vector<std::vector<int>> free_;
+  std::vector<Stack<int>> free_;
   int zero_list_;
-  std::vector<std::pair<int, int>> retired_;  // Empty slabs past the bound, and their lists.
+  std::vector<Stack<int>> retired_;  // The same, of those past the bound.
   std::vector<int> claimed_;
   std::vector<int64_t> used_;
-  Table<Slot, PageId> owners_;
-  std::vector<Slab> slabs_;                           // Slab i is at i + 1, since 0 ends a queue.
+  // By slab. A row has room for the group with the most pages.
+  Table<int, PageId> owners_;
+  Table<int, Contents> contents_;                     // Of its free slots.
+  Table<int, Slab> slabs_;                            // Slab i is at i + 1, since 0 ends a queue.
   std::vector<std::array<Queue<int>, 2>> with_room_;  // By group: unclaimed, claimed.
 };
 

@@ -53,7 +53,7 @@ struct PolicyNotes {
 
 // What every decode step reads comes first, in two cache lines: a large batch is bound by them.
 struct alignas(64) Sequence {
-  std::vector<Token> tokens;  // The prompt, and every later token whose id is known.
+  TokenList tokens;  // The prompt, and every later token whose id is known.
   std::vector<Ticket> waits;
   int prompt_length;
   int max_committed, max_reserved;
@@ -62,6 +62,7 @@ struct alignas(64) Sequence {
   int step = 0;          // The tokens of the latest reservation.
   int blocks = 0;        // The length of each table that grows.
   int published = 0;     // The depth of `tip`.
+  int next_stale = 0;    // No block goes stale before it has committed this many tokens.
   NodeId tip{};          // The last block published, or the root.
   Ticket fence{};        // Its latest forward pass.
   bool running = false;  // In prefill or decode, with no transition under way.

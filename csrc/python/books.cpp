@@ -104,7 +104,9 @@ void bind_core(nb::module_ module) {
     }
   });
   bind_settings(module);
-  nb::class_<Books> books(module, "Books");
+  static PyGetSetDef fields[] = {quick_field<Books, &Books::has_work>("has_work"), {}};
+  static PyType_Slot slots[] = {{Py_tp_getset, fields}, {}};
+  nb::class_<Books> books(module, "Books", nb::type_slots(slots));
   books.def(nb::init<const Settings&>());
   bind_requests(module, books);
   bind_steps(module, books);

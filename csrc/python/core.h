@@ -4,10 +4,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <functional>
 
 #include "books/books.h"
 
@@ -51,12 +54,26 @@ auto on(Part Books::* part, Result (Part::*call)(Args...) const) {
   return [=](Books& books, Args... args) { return (books.*part.*call)(args...); };
 }
 
-template <class T, class Item>
-auto to_array(std::vector<Item> items, size_t columns = 0) {
-  auto* kept = new std::vector<Item>(std::move(items));
+// A field that Python reads in every request, or a flag that it sets. A property costs more.
+template <class Class, auto get, auto set = nullptr>
+constexpr PyGetSetDef quick_field(const char* name) {
+  getter read = [](PyObject* self, void*) {
+    return nb::cast(std::invoke(get, *nb::inst_ptr<Class>(self))).release().ptr();
+  };
+  setter write = nullptr;
+  if constexpr (!std::is_null_pointer_v<decltype(set)>) {
+    write = [](PyObject* self, PyObject* value, void*) {
+      return nb::inst_ptr<Class>(self)->*set = value == Py_True, 0;
+    };
+  }
+  return {name, read, write, nullptr, nullptr};
+}
+
+template <class T, class List>
+auto to_array(List items, size_t columns = 0) {
+  auto* kept = new List(std::move(items));
   if (kept->empty()) kept->reserve(1);
-  nb::capsule owner(kept,
-                    [](void* held) noexcept { delete static_cast<std::vector<Item>*>(held); });
+  nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<List*>(held); });
   size_t shape[] = {kept->size(), columns};
   return nb::ndarray<nb::numpy, T>(reinterpret_cast<T*>(kept->data()), columns ? 2 : 1, shape,
                                    owner)

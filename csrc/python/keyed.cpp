@@ -56,7 +56,7 @@ void bind_keyed(nb::module_ module) {
            [](KeyedPool& pool, disk::Keys keys, int change) { pool.keep(rows_of(keys), change); })
       .def("leave",
            [](KeyedPool& pool, disk::Keys keys, nb::handle source, int prompt_length) {
-             std::vector<Token> tokens;
+             TokenList tokens;
              read_integers(source, "the tokens", tokens);
              pool.leave(rows_of(keys), std::move(tokens), prompt_length);
            })

@@ -24,37 +24,41 @@ constexpr Py_ssize_t kMostItems = 1 << 30;
       Py_TYPE(source.ptr())->tp_name + " is not");
 }
 
-// Reads ordinary small ints without a call into the interpreter. Returns how many came in a row.
-Py_ssize_t read_small(PyObject* const* items, Py_ssize_t size, Token* out) {
-  const PyTypeObject* const plain = &PyLong_Type;
-#pragma GCC unroll 8
-  for (Py_ssize_t index = 0; index < size; ++index) {
-    auto* number = reinterpret_cast<PyLongObject*>(items[index]);
-    if (Py_TYPE(number) != plain) return index;
+// Reads an ordinary small int without a call into the interpreter.
+inline bool read_small(PyObject* item, Token& out) {
+  auto* number = reinterpret_cast<PyLongObject*>(item);
+  if (!PyLong_CheckExact(item)) return false;
 #if PY_VERSION_HEX >= 0x030C0000
-    if (!PyUnstable_Long_IsCompact(number)) return index;
-    if ((out[index] = PyUnstable_Long_CompactValue(number)) < 0) return index;
+  return PyUnstable_Long_IsCompact(number) && (out = PyUnstable_Long_CompactValue(number)) >= 0;
 #else
-    const Py_ssize_t digits = Py_SIZE(number);
-    if (digits == 1) [[likely]]
-      out[index] = number->ob_digit[0];
-    else if (digits == 0)
-      out[index] = 0;
-    else
-      return index;
+  if (Py_SIZE(item) == 1) [[likely]]
+    return out = number->ob_digit[0], true;
+  return out = 0, Py_SIZE(item) == 0;
 #endif
-  }
-  return size;
 }
 
-void read_items(nb::handle source, const char* what, std::vector<Token>& out) {
-  Py_ssize_t size = PySequence_Fast_GET_SIZE(source.ptr());
+bool read_all_small(PyObject* const* items, Py_ssize_t size, Token* out) {
+  constexpr int kAhead = 64, kAtOnce = 8;
+  Py_ssize_t index = 0;
+  for (; index + kAhead + kAtOnce <= size; index += kAtOnce) {
+#pragma GCC unroll 8
+    for (int at = 0; at < kAtOnce; ++at) {
+      if (at % 2 == 0) __builtin_prefetch(items[index + at + kAhead]);  // Two ints share a line.
+      if (!read_small(items[index + at], out[index + at])) return false;
+    }
+  }
+  while (index < size && read_small(items[index], out[index])) ++index;
+  return index == size;
+}
+
+void read_items(nb::handle source, const char* what, TokenList& out) {
+  const Py_ssize_t size = PySequence_Fast_GET_SIZE(source.ptr());
   if (size > kMostItems) refuse_kind(what, source);
   out.resize(size);
-  for (Py_ssize_t index = 0;; ++index) {
-    PyObject** items = PySequence_Fast_ITEMS(source.ptr());
-    if ((index += read_small(items + index, size - index, out.data() + index)) == size) return;
-    nb::object item = nb::borrow(items[index]);
+  if (read_all_small(PySequence_Fast_ITEMS(source.ptr()), size, out.data())) return;
+  for (Py_ssize_t index = 0; index < size; ++index) {
+    nb::object item = nb::borrow(PySequence_Fast_ITEMS(source.ptr())[index]);
+    if (read_small(item.ptr(), out[index])) continue;
     int64_t value =
         PyBool_Check(item.ptr()) ? -1 : PyNumber_AsSsize_t(item.ptr(), PyExc_OverflowError);
     PyErr_Clear();
@@ -66,7 +70,7 @@ void read_items(nb::handle source, const char* what, std::vector<Token>& out) {
 }
 
 template <class T>
-void read_values(const Py_buffer& view, const char* what, std::vector<Token>& out) {
+void read_values(const Py_buffer& view, const char* what, TokenList& out) {
   const char* data = static_cast<const char*>(view.buf);
   out.resize(view.shape[0]);
   auto at = [&](size_t index, Py_ssize_t stride) {
@@ -89,7 +93,7 @@ void read_values(const Py_buffer& view, const char* what, std::vector<Token>& ou
   }
 }
 
-bool read_buffer(nb::handle source, const char* what, std::vector<Token>& out) {
+bool read_buffer(nb::handle source, const char* what, TokenList& out) {
   Py_buffer view;
   if (PyObject_GetBuffer(source.ptr(), &view, PyBUF_RECORDS_RO)) {
     PyErr_Clear();
@@ -113,7 +117,7 @@ bool read_buffer(nb::handle source, const char* what, std::vector<Token>& out) {
 
 }  // namespace
 
-void read_integers(nb::handle source, const char* what, std::vector<Token>& out) {
+void read_integers(nb::handle source, const char* what, TokenList& out) {
   if (PyList_Check(source.ptr()) || PyTuple_Check(source.ptr()))
     return read_items(source, what, out);
   if (read_buffer(source, what, out)) return;

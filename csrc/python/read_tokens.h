@@ -8,6 +8,6 @@ namespace kvflow {
 
 // Reads a list, a tuple, an array or any buffer of integers from 0 to 2^31 - 1. `what` names the
 // argument in errors, which never show a value: prompts are private.
-void read_integers(nanobind::handle source, const char* what, std::vector<Token>& out);
+void read_integers(nanobind::handle source, const char* what, TokenList& out);
 
 }  // namespace kvflow

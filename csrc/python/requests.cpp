@@ -10,7 +10,7 @@ constexpr size_t kOutputRoom = 1024;
 std::shared_ptr<Sequence> open(Books& books, nb::bytes scope, nb::handle prompt,
                                std::vector<std::pair<int, nb::bytes>> media, int max_committed,
                                int max_reserved) {
-  std::vector<Token> tokens;
+  TokenList tokens;
   // With room for some output, so that the first decode step does not copy the prompt.
   tokens.reserve(std::min<size_t>(max_committed, nb::len_hint(prompt) + kOutputRoom));
   read_integers(prompt, "the prompt", tokens);
@@ -36,14 +36,18 @@ void keep_loaded(Books& books, Sequence& sequence,
 }  // namespace
 
 void bind_requests(nb::module_& module, nb::class_<Books>& books) {
-  nb::class_<Sequence>(module, "Sequence")
+  static PyGetSetDef fields[] = {
+      quick_field<Sequence, &Sequence::prompt_length>("prompt_length"),
+      quick_field<Sequence, &Sequence::max_committed>("max_committed"),
+      quick_field<Sequence, &Sequence::committed>("committed"),
+      quick_field<Sequence, &Sequence::running, &Sequence::running>("running"),
+      {}};
+  static PyType_Slot slots[] = {{Py_tp_getset, fields}, {}};
+  nb::class_<Sequence>(module, "Sequence", nb::type_slots(slots))
       .def_prop_rw(
           "scope",
           [](const Sequence& self) { return nb::bytes(self.scope.data(), self.scope.size()); },
           [](Sequence& self, nb::bytes scope) { self.set_scope(text(scope)); })
-      .def_ro("prompt_length", &Sequence::prompt_length)
-      .def_ro("max_committed", &Sequence::max_committed)
-      .def_ro("committed", &Sequence::committed)
       .def_ro("reserved", &Sequence::reserved)
       .def_ro("blocks", &Sequence::blocks)
       .def_prop_rw(
@@ -56,7 +60,6 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
                    })
       .def_ro("reused", &Sequence::reused)
       .def_ro("filled", &Sequence::filled)
-      .def_rw("running", &Sequence::running)
       .def_rw("publishing", &Sequence::publishing)
       .def_rw("read_only", &Sequence::read_only)
       .def_prop_ro("known", &Sequence::known)

@@ -22,8 +22,8 @@ nb::object column(const RowList& list) {
 }
 
 // One count for all rows, or one each.
-std::vector<int> read_counts(nb::handle counts, size_t rows) {
-  std::vector<int> read;
+TokenList read_counts(nb::handle counts, size_t rows) {
+  TokenList read;
   if (PyLong_Check(counts.ptr()) || !PySequence_Check(counts.ptr())) {
     Py_ssize_t count = PyBool_Check(counts.ptr()) ? -1 : PyNumber_AsSsize_t(counts.ptr(), nullptr);
     PyErr_Clear();
@@ -39,8 +39,8 @@ std::vector<int> read_counts(nb::handle counts, size_t rows) {
   return read;
 }
 
-std::vector<Token> read_step_tokens(nb::handle source, std::span<const int> counts) {
-  std::vector<Token> tokens;
+TokenList read_step_tokens(nb::handle source, std::span<const int> counts) {
+  TokenList tokens;
   read_integers(source, "tokens", tokens);
   int64_t expected = std::accumulate(counts.begin(), counts.end(), int64_t{0});
   if (std::ssize(tokens) != expected) {
@@ -60,20 +60,20 @@ Outcome reserve_one(Books& books, Sequence* sequence, nb::handle count) {
 }
 
 // To the books, a null pointer stands for ids that are still to come.
-const Token* start_of(const std::vector<Token>& tokens) {
+const Token* start_of(const TokenList& tokens) {
   static constexpr Token kNone = 0;
   return tokens.empty() ? &kNone : tokens.data();
 }
 
 std::vector<int> commit(Books& books, const RowList& list, nb::handle source, nb::handle counts,
                         Ticket fence, bool publish) {
-  const std::vector<int> read = read_counts(counts, list.rows.size());
+  const TokenList read = read_counts(counts, list.rows.size());
   return books.steps.commit(list.rows, read, start_of(read_step_tokens(source, read)), fence,
                             publish);
 }
 
 bool commit_one(Books& books, Sequence* sequence, nb::handle source, Ticket fence, bool publish) {
-  std::vector<Token> tokens;
+  TokenList tokens;
   read_integers(source, "tokens", tokens);
   const int count = tokens.size();
   return !books.steps.commit({&sequence, 1}, {&count, 1}, start_of(tokens), fence, publish).empty();
@@ -85,7 +85,7 @@ std::vector<int> advance(Books& books, const RowList& list, nb::handle counts, T
 
 void supply(Books& books, const RowList& list, nb::handle starts, nb::handle counts,
             nb::handle source) {
-  std::vector<int> read = read_counts(counts, list.rows.size());
+  TokenList read = read_counts(counts, list.rows.size());
   books.steps.supply(list.rows, read_counts(starts, list.rows.size()), read,
                      read_step_tokens(source, read));
 }
@@ -144,7 +144,7 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
   module.def(
       "read_tokens",
       [](nb::handle source) {
-        std::vector<Token> tokens;
+        TokenList tokens;
         read_integers(source, "tokens", tokens);
         return to_array<int32_t>(std::move(tokens));
       },

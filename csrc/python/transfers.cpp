@@ -86,11 +86,6 @@ bool note_use(Books& books, const Sequence& sequence, bool whole) {
 void bind_transfers(nb::class_<Books>& books) {
   nb::class_<Hashing>(books, "Hashing").def("run", &Hashing::run, WithoutGil());
   books
-      .def_prop_ro("has_work",
-                   [](const Books& self) {
-                     return self.transfers.has_queued() || !self.pages.write_queue.empty() ||
-                            !self.pages.events.empty();
-                   })
       .def_prop_ro("has_unstored",
                    [](const Books& self) { return !self.pages.write_queue.empty(); })
       .def_prop_ro("skipped_writes",

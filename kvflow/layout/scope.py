@@ -12,6 +12,7 @@ from kvflow.model import count_field
 
 MAX_ADAPTER_LENGTH = 4096
 _DIGEST_BYTES = 32
+_NO_SALT = bytes(_DIGEST_BYTES)
 
 
 def _tagged(name: str, value: object) -> bytes:
@@ -49,9 +50,7 @@ def scope_of(
     adapter: str | None,
     encoder: EncoderInput | None = None,
 ) -> bytes:
-    salted = (
-        bytes(_DIGEST_BYTES) if salt is None else hashlib.sha256(_tagged("salt", salt)).digest()
-    )
+    salted = _NO_SALT if salt is None else hashlib.sha256(_tagged("salt", salt)).digest()
     if encoder is not None:
         encoded = encoder.length.to_bytes(4, "little") + _tagged("digest", encoder.digest)
         salted = hashlib.sha256(b"e" + salted + encoded).digest()

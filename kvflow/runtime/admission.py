@@ -14,7 +14,6 @@ from kvflow.placement import (
     IN_LINE,
     LOADING,
     LOOKING_UP,
-    ON_DEVICE,
     RESIDENT,
     RESTING,
     Place,
@@ -77,22 +76,18 @@ class Admission:
         self._gate, self._clock, self._progress = gate, clock, progress
         self.line: Line[Request] | Turns[Request] = Line()
         self.tenants = Tenants(room)
+        self.max_waiting = room.config.max_waiting
         self._tickets = itertools.count(1)
-        self._newcomers: set[Request] = set()  # Those that max_waiting bounds.
+        self.newcomers: set[Request] = set()  # Those that max_waiting bounds.
         self._short: dict[Request, int] = {}  # The free slabs that each was last found to need.
         self._pumping = False
         self._crowd = self._crowd_lacks = 0  # Those in `get_room`, and the slabs that they lack.
         progress.followers.append(self.pump)
 
-    @property
-    def full(self) -> bool:
-        return len(self._newcomers) >= self._room.config.max_waiting
-
     def check_not_full(self, tenant: int) -> None:
-        if self.full:
-            limit = self._room.config.max_waiting
+        if len(self.newcomers) >= (limit := self.max_waiting):
             if isinstance(self.line, Turns) and self.line.has_share(
-                tenant, len(self._newcomers), limit
+                tenant, len(self.newcomers), limit
             ):
                 return
             raise OverloadedError(
@@ -111,12 +106,13 @@ class Admission:
     def expect(self, request: Request) -> None:
         """It waits, in line or for the look-up that comes before."""
         if not request.admitted:
-            self._newcomers.add(request)
+            self.newcomers.add(request)
 
     def enter(self, request: Request, *, first: bool = False) -> None:
         may_run = not request.tenant or self.tenants.may_run(request)
         if may_run and not self.line.ranks and self.place(request) is DONE:
-            self._copies.flush()
+            if self._books.has_work:
+                self._copies.flush()
             return
         self.expect(request)
         self._placements.move(request, IN_LINE)
@@ -131,11 +127,10 @@ class Admission:
         if request.place in RESTING:
             self._spill.recall(request, place)
             return
-        if request.place is not ON_DEVICE:
-            self._newcomers.discard(request)
+        if self.newcomers or self._short or self.line.ranks:
+            self.newcomers.discard(request)
             self._short.pop(request, None)
-            if request.place is IN_LINE:
-                self.line.discard(request)
+            self.line.discard(request)
         self._placements.move(request, place)
 
     def place(self, request: Request) -> Outcome:

@@ -60,6 +60,16 @@ def checked_length(capacity: Capacity, prompt_tokens: int, max_new_tokens: Any) 
     return length
 
 
+def checked_request(capacity: Capacity, prompt: Any, max_new_tokens: Any) -> tuple[int, int]:
+    """The prompt's length, and the request's."""
+    count = len(prompt) if type(prompt) is list else prompt_length(prompt)
+    if not count:
+        raise InvalidArgumentError("the prompt is empty; give at least one token")
+    if type(max_new_tokens) is int and 0 <= max_new_tokens <= capacity.max_sequence_length - count:
+        return count, count + max_new_tokens
+    return count, checked_length(capacity, count, max_new_tokens)
+
+
 def check_encoder_length(capacity: Capacity, encoded: int, length: int) -> None:
     """Whether a request of `length` tokens can ever have an encoder's output of this length."""
     if not capacity.encoded:

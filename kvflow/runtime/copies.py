@@ -36,7 +36,7 @@ class Copies:
     ) -> None:
         self._books, self._shard, self._gate = room.books, shard, gate
         self._clock, self._progress = clock, progress
-        self._has_streams = shard.has_streams
+        self.has_streams = shard.has_streams
         self._ends: dict[int, Signal] = defaultdict(Signal)
         self.traffic = [Traffic(route.name.lower()) for route in Route]
         self._zeroing = Traffic("zeros")
@@ -89,9 +89,7 @@ class Copies:
 
         Without it no page could safely be used again, so a failure here is the manager's end.
         """
-        return self._fence(stream) if self._has_streams else 0
 
-    def _fence(self, stream: Stream) -> int:
         def passed(error: DeviceError | None) -> None:
             if error is not None:
                 self._gate.fail(error)

@@ -9,6 +9,7 @@ from threading import get_ident
 
 from kvflow.errors import DeviceError, InvalidStateError, KVFlowError, ManagerClosedError
 from kvflow.log import log
+from kvflow.runtime.tasks import UNTOLD, thread_teller
 
 
 def fresh_copy(error: KVFlowError) -> KVFlowError:
@@ -27,10 +28,11 @@ class Gate:
         self.on_shut: list[Callable[[str, KVFlowError], None]] = []
         """Given the event that ends every request, and its error."""
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._thread = 0
+        self._thread, self._teller = 0, UNTOLD
 
     def open(self) -> None:
         self.refusal, self.loop, self._thread = None, asyncio.get_running_loop(), get_ident()
+        self._teller = thread_teller(self.loop)
 
     @property
     def on_its_thread(self) -> bool:
@@ -38,11 +40,12 @@ class Gate:
 
     def check_thread(self) -> None:
         """Comes first in every call that changes anything."""
-        running = _get_running_loop()
-        if running is self.loop:
+        if self._teller._thread_id == self._thread == get_ident():
+            return
+        if _get_running_loop() is self.loop:
             self._thread = get_ident()  # The loop itself may have moved.
         # With no loop running, it may be between a Runner's calls. Once shut, nothing can change.
-        elif self.refusal is None and (running is not None or get_ident() != self._thread):
+        elif self.refusal is None and (_get_running_loop() or get_ident() != self._thread):
             raise InvalidStateError(
                 "this call came from another thread or event loop than the manager's; make it "
                 "there, such as with portal.call or loop.call_soon_threadsafe"

@@ -179,7 +179,7 @@ class Handlers:
 
     async def withdraw(self, request: Request) -> None:
         """Leave every queue, and mark the end of the caller's work on its stream."""
-        ran = request.place is ON_DEVICE
+        ran = request.place is ON_DEVICE and self._copies.has_streams
         self._admission.withdraw(request, DRAINING)
         if ran:
             try:

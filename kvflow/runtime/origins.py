@@ -79,7 +79,7 @@ class Origins:
         """A sequence that may grow to `length`. The caller must see that it is released."""
         room = self._room
         marks, encoder = [], None
-        if not (media is None or (isinstance(media, tuple) and not media)):
+        if not (media is None or (type(media) is tuple and not media)):
             placed, encoder = split_media(media)
             marks = media_marks(placed, prompt_length(prompt))
         if encoder:

@@ -57,4 +57,5 @@ class Progress:
             self.call_watchers()
         for follower in self.followers:
             follower()
-        self.changed.notify()
+        if self.changed.awaited:
+            self.changed.notify()

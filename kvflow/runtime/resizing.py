@@ -15,10 +15,13 @@ from kvflow.runtime.request import Request
 from kvflow.runtime.room import DEVICE, HOST, Room, device_capacity, sized_host
 from kvflow.runtime.shard import Shard
 from kvflow.runtime.spill import Spill
+from kvflow.runtime.sweep import PAUSE_SECONDS, Sweeper
 
 
 class Resizer:
     """Each change is all or nothing. The books hand memory out only while it is mapped."""
+
+    pages_per_turn = Sweeper.pages_per_turn
 
     def __init__(
         self,
@@ -114,9 +117,15 @@ class Resizer:
         """A running request's pages cannot move, since its table names them. So this waits."""
         move_requests = self._clear_device if tier == DEVICE else self._clear_host
         with anyio.move_on_after(timeout):
-            while not self._room.books.vacate_end(tier):
-                if not (self._copies.flush() or move_requests()):
+            sliced = False
+            while not (gone := self._room.books.vacate_end(tier, self.pages_per_turn)):
+                moved = self._copies.flush() or (gone is not None and move_requests())
+                # After a look that took several turns, the change to wait for may have passed.
+                if gone is None or sliced:
+                    await anyio.sleep(PAUSE_SECONDS)
+                elif not moved:
                     await self._progress.changed.wait()
+                sliced = gone is None
                 self._gate.check_open()
             self._progress.advance()  # The last look may have queued writes too.
             # A pass of padding alone holds no page, and unmapping does not wait for it.

@@ -41,7 +41,7 @@ class Steps:
     ) -> None:
         self._books, self._handlers, self._admission = room.books, handlers, admission
         self._copies, self._gate, self._clock = copies, gate, clock
-        self._shard = shard
+        self._shard, self._has_streams = shard, shard.has_streams
         self.checked_stream = shard.checked_stream
         self.stream_changes = 0
         """Tells a batch that a row may have run on another stream."""
@@ -62,7 +62,7 @@ class Steps:
             check_running(requests, rows, "reserve for")
         self._clock.tell_books()
         outcome = self._books.reserve(rows, counts)
-        if outcome is DONE:
+        if outcome is DONE and self._books.has_work:
             self._copies.flush()
         return outcome
 
@@ -72,7 +72,7 @@ class Steps:
             raise request.refusal("reserve for")
         self._clock.tell_books()
         outcome = self._books.reserve_one(request.sequence, count)
-        if outcome is DONE:
+        if outcome is DONE and self._books.has_work:
             self._copies.flush()
         return outcome
 
@@ -83,15 +83,15 @@ class Steps:
         self._gate.check_thread()
         if not request.sequence.running:
             raise request.refusal("commit to")
-        fence = self._copies.fence(
-            request.stream if stream is None else self.checked_stream(stream)
-        )
+        used = request.stream if stream is None else self.checked_stream(stream)
+        fence = self._copies.fence(used) if self._has_streams else 0
         completes = self._books.commit_one(request.sequence, tokens, fence, publish)
         if stream is not None:
             self.use_stream(request, stream)
         if not publish:
             request.unshare()
-        self._copies.flush()
+        if self._books.has_work:
+            self._copies.flush()
         if completes:
             self._handlers.complete_prompt(request)
 
@@ -100,7 +100,8 @@ class Steps:
     ) -> list[int]:
         """Returns the rows whose prompt this completed, for `after_commit`."""
         self._gate.check_thread()
-        return self._books.commit(rows, tokens, counts, self._copies.fence(stream), publish)
+        fence = self._copies.fence(stream) if self._has_streams else 0
+        return self._books.commit(rows, tokens, counts, fence, publish)
 
     def advance(self, rows: core.Rows, counts: Any, stream: Stream) -> list[int]:
         """The same, for tokens that `supply` will give."""
@@ -111,7 +112,8 @@ class Steps:
         if not publish:
             for request in requests:
                 request.unshare()
-        self._copies.flush()
+        if self._books.has_work:
+            self._copies.flush()
         for row in prompts_done:
             self._handlers.complete_prompt(requests[row])
 

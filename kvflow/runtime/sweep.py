@@ -8,7 +8,7 @@ from kvflow._native import core
 from kvflow.runtime.progress import Progress
 from kvflow.runtime.tasks import Signal, Tasks, detach
 
-_PAUSE_SECONDS = 0.0005  # Not 0, or one poll of a Runner would take many turns.
+PAUSE_SECONDS = 0.0005  # Not 0, or one poll of a Runner would take many turns.
 
 
 class Sweeper:
@@ -29,7 +29,7 @@ class Sweeper:
     async def _sweep(self) -> None:
         await detach()
         while self._sweeping:
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(PAUSE_SECONDS)
             self._sweeping = not self._books.sweep(self.pages_per_turn)
             self._progress.advance()
         self._ended.notify()

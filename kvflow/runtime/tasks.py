@@ -14,26 +14,36 @@ from anyio.abc import TaskGroup
 from kvflow.errors import ManagerClosedError
 
 Result = TypeVar("Result")
-Work = Coroutine[Any, Any, None]
+Work = Coroutine[Any, Any, object]
+
+UNTOLD = types.SimpleNamespace(_thread_id=None)
+
+
+def thread_teller(loop: asyncio.AbstractEventLoop) -> Any:
+    """Its `_thread_id` is the thread that is running the loop, or None if that must be asked.
+
+    Asking asyncio which loop is running costs a system call.
+    """
+    return loop if isinstance(loop, asyncio.BaseEventLoop) else UNTOLD
 
 
 class Signal:
     """Wakes whoever is waiting now. Waiters check their own condition, in a loop."""
 
-    __slots__ = ("_event",)
+    __slots__ = ("awaited",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self.awaited: anyio.Event | None = None
 
     def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        if self.awaited is not None:
+            self.awaited.set()
+            self.awaited = None
 
     async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()
+        if self.awaited is None:
+            self.awaited = anyio.Event()
+        await self.awaited.wait()
 
 
 @types.coroutine
@@ -72,11 +82,12 @@ class Tasks:
     def __init__(self, crashed: Callable[[Exception], None]) -> None:
         self._crashed = crashed
         self._starters: set[asyncio.Task[None]] = set()
+        self._teller: Any = UNTOLD
         self.stopped = True
 
     def start(self, group: TaskGroup) -> None:
         self._group, self._loop = group, asyncio.get_running_loop()
-        self.stopped = False
+        self._teller, self.stopped = thread_teller(self._loop), False
 
     def later(self, seconds: float, call: Callable[[], None]) -> asyncio.TimerHandle:
         return self._loop.call_later(seconds, call)
@@ -86,18 +97,17 @@ class Tasks:
 
         Returns whether it has ended. Most transitions wait for nothing, and so cost no task.
         """
-        if asyncio._get_running_loop() is None and not self.stopped:  # Between a Runner's calls.
+        if not (self._teller._thread_id or asyncio._get_running_loop() or self.stopped):
+            # Between a Runner's calls.
             asyncio._set_running_loop(self._loop)
             try:
                 return self.run(work)
             finally:
                 asyncio._set_running_loop(None)
-        try:
-            work.send(None)
-        except StopIteration:
-            return True
-        self._start(work)
-        return False
+        for _ in work.__await__():
+            self._start(work)
+            return False
+        return True
 
     def _start(self, work: Work) -> None:
         async def start_from_task() -> None:

@@ -1,4 +1,4 @@
-"""What hybrids, lower tiers, a wide fork, a subscriber and the scheduler cost, in CPU time.
+"""What hybrids, tiers, a wide fork, a subscriber, the scheduler and a clear cost, in CPU time.
 
     python tests/benchmarks/bookkeeping_features.py [--only tiers] [--remote-url URL]
 
@@ -29,9 +29,10 @@ class Sizes:
     rows: int = 256
     steps: int = 256
     crowd: int = 10_000
+    pages: int = 4 << 20
 
 
-TINY = Sizes(length=256, requests=20, rows=4, steps=16, crowd=50)
+TINY = Sizes(length=256, requests=20, rows=4, steps=16, crowd=50, pages=1024)
 DECODE_PROMPT = 1024
 
 
@@ -196,6 +197,52 @@ async def scheduling(sizes):
     }
 
 
+async def longest_turn(work):
+    """The most CPU time for which `work` keeps the loop from another task."""
+    task, longest = asyncio.create_task(work()), 0.0
+    while not task.done():
+        began = time.thread_time()
+        await asyncio.sleep(0)
+        longest = max(longest, time.thread_time() - began)
+    await task
+    return {"Longest turn": longest * 1e6}
+
+
+async def pauses(sizes):
+    """Calls on a full cache of many pages."""
+    capacity, table = sizes.pages * method.BLOCK, {}
+    async with driving(meta_config(capacity)) as driver:
+        manager = driver.manager
+        for number in range(capacity // sizes.length):
+            await driver.serve(np.full(sizes.length, number))
+
+        async def serve():
+            await driver.serve(np.arange(sizes.length))
+
+        async def subscribe():
+            with manager.events():
+                await serve()
+
+        async def look():
+            manager.stats(), manager.free_pages(), manager.available_tokens()
+
+        calls = {
+            "a request": serve,
+            "stats and capacity": look,
+            "events": subscribe,
+            "resize, by a quarter": lambda: manager.resize("device", f"{capacity * 3 // 4} tokens"),
+            "resize back": lambda: manager.resize("device", f"{capacity} tokens"),
+        }
+        for name, call in calls.items():
+            table[name] = await longest_turn(call)
+        for name, call in {"clear": manager.clear, "sleep": manager.sleep}.items():
+            for number in range(capacity // sizes.length):
+                await driver.serve(np.full(sizes.length, number))
+            table[name] = await longest_turn(call)
+        table["wake"] = await longest_turn(manager.wake)
+    return table
+
+
 def main():
     cases = {
         "hybrids": hybrids,
@@ -203,6 +250,7 @@ def main():
         "continuations": continuations,
         "events": subscriber,
         "scheduler": scheduling,
+        "pauses": pauses,
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

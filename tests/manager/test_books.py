@@ -142,7 +142,7 @@ def probe(books, first, length):
 
 def sleep(books):
     books.set_limit(DEVICE, 1)
-    done(books, lambda: books.vacate_end(DEVICE) and DONE)
+    done(books, lambda: books.vacate_end(DEVICE, 1000) and DONE)
     books.audit()
 
 

@@ -41,21 +41,25 @@ async def store_eight_blocks(disk):
         return [np.asarray(manager.pool(0))[page].tobytes() for page in cache.page_table(0)]
 
 
-def documented_keys(tokens):
+def documented_keys(tokens, block=16):
     """The keys of docs/formats.md, for the default rig."""
     model = [["test", "", "", [[[2, 1, 4], "float16", None, 0, []]]]]
-    identity = hashlib.sha256(json.dumps([1, 16, "NHD", model]).encode()).digest()
+    identity = hashlib.sha256(json.dumps([1, block, "NHD", model]).encode()).digest()
     key, keys = hashlib.sha256(identity + bytes(32)).digest(), []
-    for start in range(0, len(tokens), 16):
-        key = hashlib.sha256(key + struct.pack("<16i", *tokens[start : start + 16])).digest()
+    for start in range(0, len(tokens), block):
+        key = hashlib.sha256(key + struct.pack(f"<{block}i", *tokens[start : start + block]))
+        key = key.digest()
         keys.append(hashlib.sha256(key + struct.pack("<i", 0)).digest())
     return keys
 
 
-async def test_keys_are_the_documented_chain(disk):
-    async with rig(wrap_store=(wrapped := Wrapped()), **disk) as (_, engine):
-        await engine.serve(CACHED)
-    assert wrapped.store.keys == documented_keys(CACHED)
+@pytest.mark.parametrize("block", [1, 5, 6, 8, 16, 21, 22, 24, 25, 38, 40, 64, 256])
+async def test_keys_are_the_documented_chain(disk, block):
+    """The sizes lie on both sides of each edge in SHA-256's padding."""
+    tokens = prompt(1, 3 * block)
+    async with rig(wrap_store=(wrapped := Wrapped()), block=block, **disk) as (_, engine):
+        await engine.serve(tokens)
+    assert wrapped.store.keys == documented_keys(tokens, block)
 
 
 @pytest.mark.parametrize("layers", [[FULL], HYBRID], ids=["full", "hybrid"])

@@ -60,8 +60,9 @@ class Worker:
             self.manager = CheckedManager(
                 config, self.stores, tensors=own_tensors(config, world.pages)
             )
-        if config.tokens_per_block % 2 == 0:  # So that even a small clear takes many turns.
+        if config.tokens_per_block % 2 == 0:  # So that even a small clear or resize takes turns.
             self.manager._sweeper.pages_per_turn = 2
+            self.manager._resizer.pages_per_turn = 16
         for device in self.devices:
             device.late = world.chance(0.7)
         self.floor = 0
