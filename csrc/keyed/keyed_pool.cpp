@@ -41,7 +41,7 @@ std::vector<Slot> KeyedPool::find(Keys keys) const {
   return slots;
 }
 
-Slot KeyedPool::take_slot(uint64_t rank, bool forced) {
+Slot KeyedPool::take_slot(uint64_t rank, bool forced, bool spare_kept) {
   if (!free_.empty()) {
     const Slot slot = free_.back();
     free_.pop_back();
@@ -49,7 +49,7 @@ Slot KeyedPool::take_slot(uint64_t rank, bool forced) {
   }
   if (idle_.empty()) return kNoSlot;
   const auto [kept, grade, lowest, slot] = *idle_.begin();
-  if (grade == kGrades && lowest > rank && !forced) return kNoSlot;
+  if ((kept && spare_kept) || (grade == kGrades && lowest > rank && !forced)) return kNoSlot;
   idle_.erase(idle_.begin());
   slots_.erase(entries_[slot].key);
   evicted_.push_back(entries_[slot].key);
@@ -58,9 +58,12 @@ Slot KeyedPool::take_slot(uint64_t rank, bool forced) {
 
 std::vector<Slot> KeyedPool::claim(Keys keys, Ranks ranks, bool forced) {
   std::vector<Slot> slots(keys.size(), kNoSlot);
+  const bool room_will_come = held() > 0;
   for (size_t page = 0; page < keys.size(); ++page) {
     const Key& key = keys[page];
-    if (slots_.contains(key) || (slots[page] = take_slot(ranks[page], forced)) == kNoSlot) continue;
+    if (slots_.contains(key) ||
+        (slots[page] = take_slot(ranks[page], forced, room_will_come)) == kNoSlot)
+      continue;
     entries_[slots[page]] = {key, ranks[page], 1, kGrades, 0, true, true, kept_.contains(key)};
     slots_.emplace(key, slots[page]);
   }

@@ -74,7 +74,7 @@ class KeyedPool {
     const Entry& entry = entries_[slot];
     return {entry.kept, entry.grade, entry.rank, slot};
   }
-  Slot take_slot(uint64_t rank, bool forced);
+  Slot take_slot(uint64_t rank, bool forced, bool spare_kept);
   void reorder(Slot slot, auto change);
   void reorder(const Key& key, auto change);
   void regrade(RunId run, int grade);

@@ -364,6 +364,8 @@ class Planner:
         rows, blocks, token = rows[wanted], blocks[wanted], object()
         if not len(rows):
             return 0
+        # A slot that a transfer holds, even this one on its way to a store, will soon be free.
+        room_will_come = self.tiers.host.held or (self.tiers.has_stores and self._may_save)
         taken = self.tiers.save(
             request,
             prefix,
@@ -377,8 +379,7 @@ class Planner:
             numbers = blocks[taken & (blocks != NO_BLOCK)][::-1].tolist()
             self._held[token] = [self._pool.blocks[number] for number in numbers]
             self._pool.touch(self._held[token])
-        # With nothing on its way out of the host, waiting would make no room.
-        if not taken.all() and self.tiers.has_stores and self._may_save:
+        if room_will_come and not taken.all():
             tracked.saved = int(rows[~taken][0]) // per_unit
             return int(np.count_nonzero(~taken))
         return 0

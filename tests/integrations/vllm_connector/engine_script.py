@@ -162,6 +162,17 @@ def reuse(engine, folder):
     assert engine.llm.reset_prefix_cache(reset_connector=True)
     seen["cleared"] = engine.generate([prompt(0)])[0]
 
+    engine.llm.generate([prompt(5)], engine.sampling(1), use_tqdm=False)  # Its save has not ended.
+    seen["reset_at_once"] = engine.llm.reset_prefix_cache()
+    engine.llm.generate([prompt(6)], engine.sampling(1), use_tqdm=False)
+    engine.llm.sleep(reset_connector=False)
+    engine.llm.wake_up()
+    seen["kept"] = [engine.generate([prompt(seed)])[0]["cached"] for seed in (5, 6)]
+    engine.llm.generate([prompt(7)], engine.sampling(1), use_tqdm=False)
+    engine.llm.sleep()
+    engine.llm.wake_up()
+    seen["kept"].append(engine.generate([prompt(7)])[0]["cached"])
+
     crowd = [prompt(seed) for seed in range(10, 14)]
     seen["crowded"], seen["loads_after_preemption"] = engine.count_preemptions(crowd, 120)
     return seen

@@ -80,6 +80,11 @@ def test_a_reset_clears_the_tiers_only_when_asked_to(seen):
     assert seen["cleared"] == seen["cold"][0]
 
 
+def test_a_reset_and_a_sleep_work_just_after_a_request(seen):
+    assert seen["reset_at_once"]
+    assert seen["kept"] == [WHOLE_BLOCKS, WHOLE_BLOCKS, 0]
+
+
 def test_preempted_requests_come_back_from_the_host_with_the_same_tokens(seen):
     assert any(seen["loads_after_preemption"])
     assert seen["crowded"] == seen["long"]
