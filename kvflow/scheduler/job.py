@@ -61,8 +61,8 @@ class Job:
     shared_tokens: int = 0
     times_followed: int = 0
     followers: dict[Job, None] = attrs.Factory(dict)
-    siblings: list[Job] = attrs.Factory(list)
-    """The other samples of its prompt, until it is first admitted."""
+    samples: dict[Job, None] = attrs.Factory(dict)
+    """With `n`, the unfinished samples of its prompt, itself included. They share this one dict."""
     forks: bool = False
     """Whether, as a follower, it waits to be forked from its leader."""
 

@@ -140,8 +140,6 @@ class Queues:
         """For one that has its room. Returns the tokens that it will take of the next step."""
         self.line.discard(job)
         self.loading[job] = None
-        if job.siblings:
-            self._gather_siblings(job)
         self._land(job)
         return self.chunk(job) if job.status == "prefill" else int(job.status == "decode")
 
@@ -154,24 +152,32 @@ class Queues:
         for job in self.line.first(CANDIDATES) if gap.is_open else ():
             if spare <= 0 or self._free_rows < 2:  # One is the head's.
                 return
-            if job is head or job not in self.line.ranks or has_ended(job.cache) or job.siblings:
+            if job is head or job not in self.line.ranks or has_ended(job.cache):
+                continue
+            if len(job.samples) > 1:  # Its forks would take more room than it passed with.
                 continue
             at_once = not job.has_run and len(job.context) <= min(spare, config.max_chunk_tokens)
             if gap.admit(job, at_once):
                 spare -= self._start(job)
 
-    def _gather_siblings(self, leader: Job) -> None:
+    def _gather_samples(self, leader: Job) -> None:
         """They wait for all of the prompt but its last token, from which each samples its own."""
-        siblings, leader.siblings = leader.siblings, []
-        for job in siblings:
-            if job in self.line.ranks and not job.has_run and not leader.has_run:
+        shared = len(leader.prompt) - 1
+        if leader.output or leader.cache.committed_tokens >= shared:
+            return
+        for job in leader.samples:
+            if (
+                job in self.line.ranks
+                and job.rank > leader.rank
+                and not (job.has_run or job.output)
+            ):
                 if self._free_rows <= 0:
                     return
-                self._step_aside(job, leader, len(leader.context) - 1)
+                self._step_aside(job, leader, shared)
                 job.forks = True
 
     async def fork(self) -> None:
-        """A sibling that finds no room goes back in line, and will hit the prefix instead."""
+        """A sample that finds no room goes back in line, and will hit the prefix instead."""
         for leader in list(self.forking):
             for job in list(leader.followers):
                 if job.leader is not leader or not job.forks or self.out_of_pages:
@@ -238,6 +244,8 @@ class Queues:
         if has_ended(cache):
             self.drop(job)
             return
+        if job.samples:
+            self._gather_samples(job)
         if cache.state is not State.SUSPENDED and job.fill is not None:
             self._start_fill(job)
         if cache.state is State.SUSPENDED or job.filling is not None:
@@ -429,6 +437,7 @@ class Queues:
             return
         self._take_out(job)
         job.finish_reason, job.error = reason, error
+        job.samples.pop(job, None)
         self.counters.finished += 1
         if job.filling is not None:
             job.filling.cancel()

@@ -197,7 +197,10 @@ class Scheduler:
                 job.has_run, job.reused_tokens = True, 0
             counters.submitted += 1
             jobs.append(job)
-        jobs[0].siblings = jobs[1:]
+        if samples > 1:
+            together = dict.fromkeys(jobs)
+            for job in jobs:
+                job.samples = together
         generations = [self._enqueue(job, payload) for job in jobs]
         return generations[0] if n is None else generations
 

@@ -90,9 +90,10 @@ async def test_a_bad_option_submits_nothing(options):
         assert scheduler.stats().submitted == 0
 
 
-async def first_steps(shapes, pages, **options):
+async def first_steps(shapes, pages, max_batch_tokens=8192, **options):
     """The step in which each request, of a prompt length and new tokens, first runs."""
-    async with serving(config(pages, device="meta")) as (scheduler, engine):
+    settings = config(pages, device="meta")
+    async with serving(settings, max_batch_tokens=max_batch_tokens) as (scheduler, engine):
         requests = [
             scheduler.submit(prompt(number, length), max_new_tokens=new, **options)
             for number, (length, new) in enumerate(shapes)
@@ -124,3 +125,37 @@ async def test_passing_never_delays_the_head(seed):
     shapes = [*running, (16 * rng.randrange(left + 1, 40) - 4, 4)]
     small = [(rng.randrange(1, 60), rng.randrange(1, 70)) for _ in range(12)]
     assert (await first_steps(shapes + small, 40))[3] == (await first_steps(shapes, 40))[3]
+
+
+@pytest.mark.parametrize("publish", [False, True])
+async def test_samples_behind_a_large_request_still_share_one_prefill(publish):
+    async with serving(config(40)) as (scheduler, engine):
+        scheduler.submit(prompt(0, 100), max_new_tokens=60)
+        scheduler.submit(prompt(1, 600), max_new_tokens=2)
+        samples = scheduler.submit(prompt(2, 50), max_new_tokens=4, n=4, publish=publish)
+        await engine.finish(*samples)
+        assert [one.reused_tokens for one in samples] == [0, 49, 49, 49]
+        scheduler.close()
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+async def test_samples_share_one_prefill_when_the_first_is_cancelled(steps):
+    async with serving(config(50), max_batch_tokens=24) as (scheduler, engine):
+        first, *rest = scheduler.submit(prompt(1, 60), max_new_tokens=5, n=4, publish=False)
+        for _ in range(steps):
+            await engine.step()
+        first.cancel()
+        await engine.finish(*rest)
+        assert [one.reused_tokens for one in rest] == [0, 59, 59]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_samples_share_one_prefill_across_a_pause(restart):
+    async with serving(config(50), max_batch_tokens=24) as (scheduler, engine):
+        samples = scheduler.submit(prompt(1, 60), max_new_tokens=5, n=4, publish=False)
+        await engine.step()
+        await scheduler.pause(restart=restart)
+        scheduler.resume()
+        await engine.finish(*samples)
+        assert [one.reused_tokens for one in samples] == [0, 59, 59, 59]
+        assert [one.tokens for one in samples] == [expected(prompt(1, 60), 5)] * 4
