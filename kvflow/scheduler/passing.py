@@ -12,20 +12,22 @@ CANDIDATES = 32
 
 
 class Gap:
-    """The room that the head of the line cannot use, in slabs and in steps.
+    """The room that the head of the line cannot use, in slabs, in steps and in the tokens of those.
 
     The head starts once the requests that were running before have freed what it is `short` of.
     Whichever of them end first, they free at least `spare` more than that, and they cannot do so
     in fewer than `steps`.
     """
 
-    def __init__(self, manager: KVCacheManager, head: Job, residents: Sequence[Job]) -> None:
+    def __init__(
+        self, manager: KVCacheManager, head: Job, residents: Sequence[Job], step_tokens: int
+    ) -> None:
         self._manager, self._head = manager, head
         passed = [job for job in residents if job.passed == head.rank]
         earlier = [job for job in residents if job.passed != head.rank]
         short = manager._admission.shortfall(head.cache._request) - sum(map(self.slabs, passed))
         self._free = manager._room.free_slabs()
-        self._spare = self._steps = 0
+        self._spare = self._steps = self._tokens = 0
         if short <= 0 or sum(map(self.slabs, earlier)) < short:
             return
         earlier.sort(key=self._fewest_steps)
@@ -35,6 +37,11 @@ class Gap:
         lasting = [job for job in passed if self._most_steps(job) > self._steps]
         surplus = _least_surplus(list(map(self.slabs, earlier)), short)
         self._spare = surplus - sum(map(self.slabs, lasting))
+        # Drafts, and the rows of those that pass, may take half of what a step has for prompts.
+        per_step = min(manager.config.max_chunk_tokens, (step_tokens - len(residents)) // 2)
+        prompts = [job for job in residents if job.status != "decode"]
+        ahead = sum(len(job.context) - job.cache.committed_tokens for job in prompts)
+        self._tokens = (self._steps - 1) * per_step - ahead
 
     @property
     def is_open(self) -> bool:
@@ -52,12 +59,17 @@ class Gap:
         """Its prompt fits in one step, but for a stop to take a snapshot."""
         return job.tokens_left + (0 if job.status == "decode" else 2)
 
-    def admit(self, job: Job, prompt_fits_step: bool) -> bool:
-        """Start to resume it, if it may pass."""
+    def admit(self, job: Job, spare_tokens: int) -> bool:
+        """Start to resume it, if it may pass. The next step has `spare_tokens` left."""
         slabs, tenants = self.slabs(job), self._manager._admission.tenants
-        brief = prompt_fits_step and self._most_steps(job) <= self._steps
+        tokens, at_once = len(job.context), min(spare_tokens, self._manager.config.max_chunk_tokens)
+        brief = not job.has_run and tokens <= at_once and self._most_steps(job) <= self._steps
         if slabs > self._free or not (brief or slabs <= self._spare):
             return False
+        if tokens > at_once:  # Prompts are computed in order of admission: it must be done in time.
+            tokens -= job.cache.committed_tokens if job.has_run else job.cache.probe()
+            if tokens > max(at_once, self._tokens):
+                return False
         tenant = tenants.all[job.cache._request.tenant]
         if tenant.running_quota is not None and tenant.number == self._head.cache._request.tenant:
             return False
@@ -69,6 +81,7 @@ class Gap:
             tenants.out_of_turn = False
         job.passed = self._head.rank
         self._free -= slabs
+        self._tokens -= tokens
         self._spare -= 0 if brief else slabs
         return True
 

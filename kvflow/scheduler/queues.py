@@ -148,7 +148,7 @@ class Queues:
         config = self.manager.config
         if config.admission != "guaranteed" or len(self.line) < 2 or head not in self.line.ranks:
             return
-        gap = Gap(self.manager, head, self.residents)
+        gap = Gap(self.manager, head, self.residents, self.limits.tokens)
         for job in self.line.first(CANDIDATES) if gap.is_open else ():
             if spare <= 0 or self._free_rows < 2:  # One is the head's.
                 return
@@ -156,8 +156,7 @@ class Queues:
                 continue
             if len(job.samples) > 1:  # Its forks would take more room than it passed with.
                 continue
-            at_once = not job.has_run and len(job.context) <= min(spare, config.max_chunk_tokens)
-            if gap.admit(job, at_once):
+            if gap.admit(job, spare):
                 spare -= self._start(job)
 
     def _gather_samples(self, leader: Job) -> None:

@@ -127,6 +127,25 @@ async def test_passing_never_delays_the_head(seed):
     assert (await first_steps(shapes + small, 40))[3] == (await first_steps(shapes, 40))[3]
 
 
+@pytest.mark.parametrize("stop_tokens", [[], [9999]])
+async def test_a_long_prompt_does_not_pass_and_take_the_head_s_tokens(stop_tokens):
+    shapes = [(250, 3), (3000, 8), (150, 8)]  # The last fits beside the head, in five steps.
+    options = {"pages": 200, "max_batch_tokens": 32, "stop_tokens": stop_tokens}
+    alone = await first_steps(shapes[:2], **options)
+    assert (await first_steps(shapes, **options))[1] == alone[1]
+
+
+async def test_a_long_prompt_passes_if_it_is_cached():
+    async with serving(config(40, device="meta"), max_batch_tokens=32) as (scheduler, engine):
+        await engine.finish(scheduler.submit(prompt(0, 100), max_new_tokens=1))
+        running = scheduler.submit(prompt(1, 16), max_new_tokens=200, stop_tokens=[9999])
+        await engine.step()
+        scheduler.submit(prompt(2, 440), max_new_tokens=8)
+        turn = scheduler.submit(prompt(0, 104), max_new_tokens=8)
+        assert (await engine.step()).requests == (running, turn)
+        scheduler.close()
+
+
 @pytest.mark.parametrize("publish", [False, True])
 async def test_samples_behind_a_large_request_still_share_one_prefill(publish):
     async with serving(config(40)) as (scheduler, engine):
