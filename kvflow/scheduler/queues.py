@@ -467,11 +467,11 @@ class Queues:
             self.retiring[job] = None
             return
         self.retiring.pop(job, None)
+        if job.returns_within is not None:
+            job.cache.expect_return(job.returns_within)
         if job.finish_reason == "cancelled":
             job.cache.cancel()
         else:
-            if job.returns_within is not None:
-                job.cache.expect_return(job.returns_within)
             job.cache.finish(job.error)
 
     def why_waiting(self, job: Job) -> WaitReason | None:

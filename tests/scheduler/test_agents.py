@@ -178,3 +178,12 @@ async def test_samples_share_one_prefill_across_a_pause(restart):
         await engine.finish(*samples)
         assert [one.reused_tokens for one in samples] == [0, 59, 59, 59]
         assert [one.tokens for one in samples] == [expected(prompt(1, 60), 5)] * 4
+
+
+async def test_the_hint_holds_for_a_request_that_its_client_ends():
+    async with serving(config(16)) as (scheduler, engine):
+        async with scheduler.submit(prompt(0, 64), max_new_tokens=9, returns_within=60):
+            await engine.step()  # Its client has seen a whole tool call.
+        for number in range(1, 6):
+            await engine.finish(scheduler.submit(prompt(number, 64), max_new_tokens=1))
+        assert await engine.manager.probe(prompt(0, 65)) == 64
