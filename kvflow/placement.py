@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 from kvflow.errors import AuditError
@@ -84,6 +84,7 @@ class Placements(Generic[Request]):
             place: OrderedDict() if place in RESTING else {} for place in Place
         }
         """For reading: who is in each place, longest first."""
+        self.on_move: Callable[[Request], None] | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.at.values()))
@@ -101,3 +102,5 @@ class Placements(Generic[Request]):
         request.place = place
         if place is not GONE:
             self.at[place][request] = None
+        if self.on_move is not None:
+            self.on_move(request)

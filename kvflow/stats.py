@@ -171,7 +171,7 @@ def _tenants(
             counted.prompt_tokens,
             counted.reused_tokens(),
             waiting[tenant.number],
-            tenant.running_bytes(),
+            sum(tenant.running.values()),
             room.books.cached_bytes(tenant.number, DEVICE),
             room.books.cached_bytes(tenant.number, HOST),
         )

@@ -98,6 +98,7 @@ class Admission:
         """A tenant is being named."""
         if isinstance(self.line, Line):
             self.line = Turns(self.line, self.tenants, lambda request: request)
+            self._placements.on_move = self.tenants.recount
 
     def shortfall(self, request: Request) -> int:
         """The slabs that it lacks, if its last attempt was refused for room."""
@@ -122,8 +123,6 @@ class Admission:
 
     def withdraw(self, request: Request, place: Place) -> None:
         """Move it to `place`, out of whatever it waited for."""
-        if request.tenant and request.ended:
-            self.tenants.forget(request)
         if request.place in RESTING:
             self._spill.recall(request, place)
             return

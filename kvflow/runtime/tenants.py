@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
@@ -35,11 +36,10 @@ class Tenant:
     weight: float = 1.0
     turn: float = 0.0
     """When it is next served, on a clock that each admission moves by 1 / weight."""
-    admitted: dict[Request, int] = attrs.Factory(dict)
-    """The bytes that each of its admitted requests needs at full length."""
-
-    def running_bytes(self) -> int:
-        return sum(size for request, size in self.admitted.items() if request.place in _RUNNING)
+    running: dict[Request, int] = attrs.Factory(dict)
+    """The bytes that each of its running requests needs at full length."""
+    charged: int = 0
+    """The bytes that count towards `running_quota`."""
 
 
 def checked_name(name: Any) -> str:
@@ -58,7 +58,7 @@ class Tenants:
         self.all = [Tenant("", 0)]
         self.named: dict[str, Tenant] = {}
         self.out_of_turn = False  # While requests pass the head, which must stay the head.
-        self.quotas_set = 0  # Calls of `set_quota`.
+        self.lines: weakref.WeakSet[Turns[Any]] = weakref.WeakSet()
         self._quotas = 0
         self._clock = 0.0
 
@@ -116,11 +116,12 @@ class Tenants:
                 raise OverloadedError(f"{MAX_QUOTAS:,} tenants have quotas already; group them")
             self._quotas += 1
         tenant = self._add(name)
-        self.quotas_set += 1
         tenant.turn = min(tenant.turn, self._clock + 1 / weight)
         tenant.has_quota, tenant.running_quota, tenant.weight = True, running, float(weight)
         sizes = (_UNLIMITED if size is None else min(size, _UNLIMITED) for size in (device, host))
         self._room.books.set_quota(tenant.number, *sizes)
+        for line in self.lines:
+            line.reconsider(tenant.number)
 
     def _size(self, request: Request, length: int | None = None) -> int:
         return self._bytes(request.pages_needed(length or request.sequence.max_committed))
@@ -128,20 +129,30 @@ class Tenants:
     def may_run(self, request: Request, length: int | None = None) -> bool:
         """One request always may, even if the quota has been lowered since it was accepted."""
         tenant = self.all[request.tenant]
-        if tenant.running_quota is None or not (running := tenant.running_bytes()):
+        if tenant.running_quota is None or not tenant.charged:
             return True
-        return running + self._size(request, length) <= tenant.running_quota
+        return tenant.charged + self._size(request, length) <= tenant.running_quota
 
     def admit(self, request: Request) -> None:
         tenant = self.all[request.tenant]
-        if request.tenant:
-            tenant.admitted[request] = self._size(request)
+        self.recount(request)
         if not request.admitted and not self.out_of_turn:
             self._clock = self.turn(request.tenant)
             tenant.turn = self._clock + 1 / tenant.weight
 
-    def forget(self, request: Request) -> None:
-        self.all[request.tenant].admitted.pop(request, None)
+    def recount(self, request: Request) -> None:
+        """It has moved to another place."""
+        if request.tenant:
+            self._charge(self.all[request.tenant].running, request, request.place in _RUNNING)
+
+    def _charge(self, sizes: dict[Request, int], request: Request, counts: bool) -> None:
+        tenant = self.all[request.tenant]
+        if counts and request not in sizes:
+            tenant.charged += sizes.setdefault(request, self._size(request))
+        elif not counts and request in sizes:
+            tenant.charged -= sizes.pop(request)
+            for line in self.lines if tenant.running_quota is not None else ():
+                line.release(tenant.number)
 
     def turn(self, number: int) -> float:
         """Time spent idle earns nothing."""
@@ -157,8 +168,10 @@ class Turns(Generic[Member]):
         self._tenants, self._request_of = tenants, request_of
         self.ranks = dict(line.ranks)
         self._lines = {0: line} if line else {}
-        self._order: Line[int] = Line()  # The tenants, by their turns as last seen.
-        self._quotas_seen = -1
+        # The tenants, by their turns as last seen. One found to be at its quota is left out.
+        self._order: Line[int] = Line()
+        self.reconsider(0)
+        tenants.lines.add(self)
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -178,6 +191,16 @@ class Turns(Generic[Member]):
             self._lines[tenant].discard(member)
             self._requeue(tenant)
 
+    def reconsider(self, tenant: int) -> None:
+        """Its limits have changed."""
+        if tenant in self._lines:
+            self._requeue(tenant)
+
+    def release(self, tenant: int) -> None:
+        """It has less running than it had."""
+        if tenant not in self._order.ranks:
+            self.reconsider(tenant)
+
     def _requeue(self, tenant: int) -> None:
         self._order.discard(tenant)
         line = self._lines[tenant]
@@ -188,22 +211,19 @@ class Turns(Generic[Member]):
 
     def _ready(self, count: int) -> list[Line[Member]]:
         """In turn, up to `count` lines whose first may run."""
-        tenants, order, looked_at = self._tenants, self._order, count
-        if self._quotas_seen != tenants.quotas_set:  # Otherwise a turn only ever moves later.
-            self._quotas_seen = tenants.quotas_set
-            for tenant in list(self._lines):
-                self._requeue(tenant)
+        tenants, order = self._tenants, self._order
         while True:
-            front = order.first(looked_at)
-            if served := [one for one in front if order.ranks[one][0] < tenants.all[one].turn]:
-                for tenant in served:
+            front, ready = order.first(count), []
+            for tenant in front:
+                line = self._lines[tenant]
+                if order.ranks[tenant][0] < tenants.all[tenant].turn:  # It was served meanwhile.
                     self._requeue(tenant)
-                continue
-            lines = map(self._lines.__getitem__, front)
-            ready = [one for one in lines if tenants.may_run(self._request_of(one.first(1)[0]))]
-            if len(ready) >= count or len(front) < looked_at:
-                return ready[:count]
-            looked_at *= 2
+                elif tenants.may_run(self._request_of(line.first(1)[0])):
+                    ready.append(line)
+                else:
+                    order.discard(tenant)
+            if len(ready) == len(front):
+                return ready
 
     @property
     def head(self) -> Member | None:

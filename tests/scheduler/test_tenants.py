@@ -6,7 +6,7 @@ import pytest
 from serving import MODELS, PAGE, POLICIES, config, prompt, serving
 
 import kvflow
-from kvflow.runtime.tenants import MAX_TENANTS, OTHERS
+from kvflow.runtime.tenants import MAX_TENANTS, OTHERS, Tenants
 from kvflow.testing import checked_manager
 
 
@@ -199,3 +199,16 @@ async def test_a_new_weight_applies_to_requests_that_are_in_line():
             assert order.count("a") == share
             engine.manager.set_quota("a")
         scheduler.close()
+
+
+async def test_tenants_at_their_quotas_are_not_asked_again_at_each_admission(monkeypatch):
+    asked, may_run = [], Tenants.may_run
+    monkeypatch.setattr(Tenants, "may_run", lambda *call: asked.append(1) or may_run(*call))
+    async with serving(config(200, device="meta")) as (scheduler, engine):
+        requests = []
+        for number in range(100):
+            engine.manager.set_quota(str(number), running=PAGE)
+            for new in (1 + number % 13, 2):
+                requests.append(scheduler.submit([1], max_new_tokens=new, tenant=str(number)))
+        await engine.finish(*requests)
+        assert len(asked) < 5 * len(requests)
