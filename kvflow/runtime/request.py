@@ -83,6 +83,8 @@ class Request:
     parcel: Parcel | None = None
     tenant: int = 0
     """The number of who is charged for it, if anyone is."""
+    has_had_turn: bool = False
+    """Whether its tenant gave a turn for it before it was admitted."""
     encoder_input: EncoderInput | None = None
 
     reuse_limit: int | None = None

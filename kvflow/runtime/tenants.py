@@ -10,7 +10,7 @@ from typing import Any, Generic
 import attrs
 
 from kvflow.errors import InvalidArgumentError, OverloadedError, RequestTooLargeError
-from kvflow.placement import LOADING, ON_DEVICE
+from kvflow.placement import IN_LINE, LOADING, ON_DEVICE
 from kvflow.runtime.line import Line, Member, Rank
 from kvflow.runtime.request import Request
 from kvflow.runtime.room import Room
@@ -38,6 +38,8 @@ class Tenant:
     """When it is next served, on a clock that each admission moves by 1 / weight."""
     running: dict[Request, int] = attrs.Factory(dict)
     """The bytes that each of its running requests needs at full length."""
+    seated: dict[Request, int] = attrs.Factory(dict)
+    """The same for those that keep a row of a batch, while another computes their prefix."""
     charged: int = 0
     """The bytes that count towards `running_quota`."""
 
@@ -129,7 +131,9 @@ class Tenants:
     def may_run(self, request: Request, length: int | None = None) -> bool:
         """One request always may, even if the quota has been lowered since it was accepted."""
         tenant = self.all[request.tenant]
-        if tenant.running_quota is None or not tenant.charged:
+        # One in the manager's line may be a leader whose load failed, and the seated wait for it.
+        others = tenant.running if request.place is IN_LINE else tenant.charged
+        if tenant.running_quota is None or not others:
             return True
         return tenant.charged + self._size(request, length) <= tenant.running_quota
 
@@ -138,7 +142,17 @@ class Tenants:
         self.recount(request)
         if not request.admitted and not self.out_of_turn:
             self._clock = self.turn(request.tenant)
-            tenant.turn = self._clock + 1 / tenant.weight
+            tenant.turn = self._clock + (0 if request.has_had_turn else 1 / tenant.weight)
+
+    def seat(self, request: Request) -> None:
+        """It takes a row before it is admitted. That uses its turn, and its share of the quota."""
+        tenant = self.all[request.tenant]
+        self._charge(tenant.seated, request, tenant.running_quota is not None)
+        if self.named and not request.has_had_turn:
+            request.has_had_turn, tenant.turn = True, self.turn(request.tenant) + 1 / tenant.weight
+
+    def unseat(self, request: Request) -> None:
+        self._charge(self.all[request.tenant].seated, request, False)
 
     def recount(self, request: Request) -> None:
         """It has moved to another place."""

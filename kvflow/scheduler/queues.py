@@ -51,6 +51,7 @@ class Queues:
     ) -> None:
         self.manager, self.limits, self._on_status = manager, limits, on_status
         self._recurrent = any(group.recurrent for group in manager._room.layout.groups)
+        self._tenants = manager._admission.tenants
         self.check_thread = manager._gate.check_thread
         self._slow_look_ups = False  # Whether any has had to wait for a store.
         self.counters = Counters()
@@ -105,10 +106,14 @@ class Queues:
 
     # Onto the device.
 
+    def take_turns(self) -> None:
+        """A tenant is being named."""
+        if isinstance(self.line, Line):
+            self.line = Turns(self.line, self._tenants, lambda one: one.cache._request)
+
     def enqueue(self, job: Job, status: Status = "waiting") -> None:
-        if job.tenant is not None and isinstance(self.line, Line):
-            tenants = self.manager._admission.tenants
-            self.line = Turns(self.line, tenants, lambda one: one.cache._request)
+        if job.tenant is not None:
+            self.take_turns()
         self.line.add(job, job.rank)
         self._set_status(job, status)
         self.wake()
@@ -170,7 +175,7 @@ class Queues:
                 and job.rank > leader.rank
                 and not (job.has_run or job.output)
             ):
-                if self._free_rows <= 0:
+                if self._free_rows <= 0 or not self._tenants.may_run(job.cache._request):
                     return
                 self._step_aside(job, leader, shared)
                 job.forks = True
@@ -181,6 +186,7 @@ class Queues:
             for job in list(leader.followers):
                 if job.leader is not leader or not job.forks or self.out_of_pages:
                     continue
+                self._tenants.unseat(job.cache._request)  # The fork is charged in its place.
                 try:
                     cache = await leader.cache.fork(request_id=job.cache.request_id)
                 except KVFlowError:
@@ -229,6 +235,7 @@ class Queues:
     def _step_aside(self, job: Job, leader: Job, shared_tokens: int) -> None:
         job.leader, job.shared_tokens, job.forks = leader, shared_tokens, False
         leader.followers[job] = self.following[job] = None
+        self._tenants.seat(job.cache._request)
         self.line.discard(job)
 
     def _dismiss_followers(self, leader: Job, up_to: float = float("inf")) -> None:
@@ -309,6 +316,7 @@ class Queues:
         elif job.leader is not None:
             del job.leader.followers[job], self.following[job]
             job.leader = None
+            self._tenants.unseat(job.cache._request)
         elif job.status == "decode":
             # The last row takes its place, so that the others keep their kernel tables.
             seat, last = self._seats.pop(job), self.decoding.pop()

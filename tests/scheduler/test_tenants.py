@@ -201,6 +201,39 @@ async def test_a_new_weight_applies_to_requests_that_are_in_line():
         scheduler.close()
 
 
+async def test_each_sample_uses_a_turn():
+    async with serving(config(200, device="meta"), max_batch_size=64) as (scheduler, engine):
+        for number in range(20):
+            scheduler.submit(prompt(number, 20), max_new_tokens=4, n=6, tenant="a", payload="a")
+        for number in range(120):
+            scheduler.submit(prompt(-number, 20), max_new_tokens=4, tenant="b", payload="b")
+        started = set()
+        for _ in range(2):
+            started.update((await engine.step()).requests)
+        assert len(started) == 64
+        assert abs(sum(one.payload == "a" for one in started) - 32) <= 6
+        scheduler.close()
+
+
+async def test_samples_beyond_a_quota_keep_no_row_from_another_tenant():
+    async with serving(config(200, device="meta"), max_batch_size=8) as (scheduler, engine):
+        engine.manager.set_quota("flood", running=14 * PAGE)
+        scheduler.submit(prompt(0, 100), max_new_tokens=4, n=20, tenant="flood")
+        quiet = scheduler.submit(prompt(1, 20), max_new_tokens=4, tenant="quiet")
+        assert quiet in (await engine.step()).requests
+        scheduler.close()
+
+
+async def test_a_flood_with_one_system_prompt_keeps_no_row_from_another_tenant():
+    async with serving(config(200, device="meta"), max_batch_size=8) as (scheduler, engine):
+        engine.manager.set_quota("flood", running=30 * PAGE)
+        for number in range(200):
+            scheduler.submit([*prompt(0, 200), number], max_new_tokens=4, tenant="flood")
+        quiet = [scheduler.submit([1, n], max_new_tokens=4, tenant="quiet") for n in range(4)]
+        assert set(quiet) <= set((await engine.step()).requests)
+        scheduler.close()
+
+
 async def test_tenants_at_their_quotas_are_not_asked_again_at_each_admission(monkeypatch):
     asked, may_run = [], Tenants.may_run
     monkeypatch.setattr(Tenants, "may_run", lambda *call: asked.append(1) or may_run(*call))
