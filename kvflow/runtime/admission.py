@@ -86,6 +86,8 @@ class Admission:
 
     def check_not_full(self, tenant: int) -> None:
         if len(self.newcomers) >= (limit := self.max_waiting):
+            if tenant:
+                self.take_turns()
             if isinstance(self.line, Turns) and self.line.has_share(
                 tenant, len(self.newcomers), limit
             ):

@@ -214,10 +214,12 @@ class Scheduler:
         return generation
 
     def _refuse_unless_owed(self, tenant: str | None, samples: int) -> None:
-        line, waiting, limit = self._queues.line, self._queues.waiting, self._max_waiting
+        waiting, limit = self._queues.waiting, self._max_waiting
         if samples > limit:
             raise InvalidArgumentError(f"n is over max_waiting, {limit:,}; ask for fewer samples")
-        number = self._manager._admission.tenants.number_of(tenant)
+        if number := self._manager._admission.tenants.number_of(tenant):
+            self._queues.take_turns()
+        line = self._queues.line
         if not (isinstance(line, Turns) and line.has_share(number, waiting + samples - 1, limit)):
             raise OverloadedError(
                 f"{waiting:,} requests are waiting already; retry later, or raise max_waiting"

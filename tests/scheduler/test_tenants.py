@@ -215,6 +215,14 @@ async def test_each_sample_uses_a_turn():
         scheduler.close()
 
 
+async def test_a_line_full_of_unnamed_requests_takes_the_first_tenant():
+    async with serving(config(64, device="meta"), max_waiting=8) as (scheduler, _):
+        for _ in range(8):
+            scheduler.submit([1], max_new_tokens=1)
+        assert scheduler.submit([1], max_new_tokens=1, tenant="a").status == "waiting"
+        scheduler.close()
+
+
 async def test_samples_beyond_a_quota_keep_no_row_from_another_tenant():
     async with serving(config(200, device="meta"), max_batch_size=8) as (scheduler, engine):
         engine.manager.set_quota("flood", running=14 * PAGE)
