@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
@@ -66,6 +67,7 @@ class Queues:
         self.victim: Job | None = None
         self.pauses: set[object] = set()  # One for each call of `pause` that is in force.
         self._set_aside: dict[Job, None] = {}  # Suspended by a pause.
+        self._suspends: set[asyncio.Future[Any]] = set()  # Theirs, until they end.
         self.retiring: dict[Job, None] = {}  # Finished, but a step or a fill still has their pages.
         self.fills: set[asyncio.Task[None]] = set()
         self._in_flight: list[list[Job]] = []  # The rows of each step that is not yet reported.
@@ -402,10 +404,11 @@ class Queues:
                 self._set_aside[job] = None
                 suspending.append(job.cache)
                 self._set_status(job, "suspended")
-        # Shielded: a cancelled suspend would end its cache, and these are the clients'.
-        await asyncio.shield(
-            asyncio.gather(*(cache.suspend() for cache in suspending), return_exceptions=True)
-        )
+        # They outlive a cancelled pause, since a cancelled suspend would end a client's cache.
+        suspends = asyncio.gather(*(one.suspend() for one in suspending), return_exceptions=True)
+        self._suspends.add(suspends)
+        suspends.add_done_callback(self._suspends.discard)
+        await asyncio.wait(self._suspends)  # Those of an earlier call too.
         return True
 
     def resume(self) -> None:

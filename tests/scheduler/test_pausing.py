@@ -184,3 +184,15 @@ async def test_a_step_that_was_never_taken_is_never_counted():
         scheduler.resume()
         await engine.finish(request)
         assert (scheduler.stats().steps, scheduler.stats().tokens) == (3, 64 + 60 + 1)
+
+
+async def test_a_second_pause_waits_for_the_suspensions_of_the_first():
+    async with serving(config(8)) as (scheduler, engine):
+        request = scheduler.submit(prompt(1, 20), max_new_tokens=5)
+        await engine.step()
+        first = asyncio.create_task(scheduler.pause())
+        await asyncio.sleep(0)
+        await scheduler.pause()
+        assert engine.manager.stats().states["decode"] == 0
+        await first
+        request.cancel()
