@@ -80,7 +80,7 @@ class Options(BaseModel, extra="forbid"):  # An option that would be ignored is 
     model: str
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, gt=0, le=1)
+    top_p: float = Field(1, ge=0, le=1)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
@@ -303,15 +303,20 @@ def create_app(model, tokenizer, manager, scheduler, tasks):
         chat = isinstance(options, Chat)
         request_id, generations = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", []
         tasks.start_soon(cancel_on_disconnect, request, generations)
-        for number, prompt in enumerate(prompts):
-            generations += scheduler.submit(
-                prompt,
-                n=options.n,
-                max_new_tokens=max_tokens or max(1, manager.max_sequence_length - len(prompt)),
-                stop_tokens=stop if isinstance(stop, list) else [stop],
-                salt=options.cache_salt,
-                request_id=f"{request_id}-{number}",
-            )
+        try:
+            for number, prompt in enumerate(prompts):
+                generations += scheduler.submit(
+                    prompt,
+                    n=options.n,
+                    max_new_tokens=max_tokens or max(1, manager.max_sequence_length - len(prompt)),
+                    stop_tokens=stop if isinstance(stop, list) else [stop],
+                    salt=options.cache_salt,
+                    request_id=f"{request_id}-{number}",
+                )
+        except kvflow.KVFlowError:
+            for generation in generations:  # They have no sampler, and would fail a whole step.
+                generation.cancel()
+            raise
         for index, generation in enumerate(generations):
             generation.payload = Sampler(options, index)
         choices = [Choice(generation, tokenizer, options.stop) for generation in generations]

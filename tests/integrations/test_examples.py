@@ -367,6 +367,21 @@ async def test_completions_take_text_tokens_or_several_prompts(serving, tokenize
                 await complete(prompt)
 
 
+async def test_a_refused_prompt_takes_the_others_of_its_call_with_it(
+    serving, server, openai, monkeypatch
+):
+    async def too_late(request, generations):
+        pass
+
+    # Its earlier prompts must not reach a step, which would fail for every client in it.
+    monkeypatch.setattr(server, "cancel_on_disconnect", too_late)
+    async with serving() as (client, manager):
+        with pytest.raises(openai.BadRequestError):
+            await client.completions.create(model="any", prompt=["fine", ""])
+        await until(lambda: not live_requests(manager))
+        assert manager.stats().requests == 0
+
+
 async def test_sampling_follows_the_seed_and_top_p(serving, expected):
     chat = [user("Hello")]
     async with serving() as (client, _):
@@ -375,7 +390,7 @@ async def test_sampling_follows_the_seed_and_top_p(serving, expected):
             return (await ask(client, chat, temperature=1, **options)).choices[0].message.content
 
         assert await sampled(seed=1) == await sampled(seed=1) != await sampled(seed=2)
-        assert await sampled(top_p=1e-6) == expected(chat, 24)
+        assert await sampled(top_p=1e-6) == await sampled(top_p=0) == expected(chat, 24)
 
 
 async def test_metrics_the_graph_and_the_model_list_are_served(serving):
