@@ -73,6 +73,11 @@ def test_the_page_has_the_figures_and_fetches_nothing(report):
     assert all(link.startswith("#") for link in page.links)
 
 
+def test_the_timeline_shows_requests_that_are_thinner_than_a_pixel(report):
+    timeline = report.read_text(encoding="utf-8").split("Timeline")[1].split("</svg>")[0]
+    assert timeline.count("stroke-linecap: round") >= 40
+
+
 def test_file_and_model_names_stay_text(report):
     page = Page(report.read_text(encoding="utf-8"))
     assert sum(ODD in text for text in page.texts) == 3  # The title, the heading and the model.

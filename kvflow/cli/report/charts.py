@@ -125,7 +125,8 @@ def timeline(spans: Spans) -> str:
     for status in _seen(spans):
         chosen = shown & (spans.status == STATUSES.index(status)) & (spans.end > spans.start)
         ends = spans.request[chosen], spans.start[chosen], spans.end[chosen]
-        axes.hlines(*ends, color=_STATUS_COLOURS[status], lw=1.2, label=status)
+        # The caps keep a request visible that is short beside the gaps between them.
+        axes.hlines(*ends, color=_STATUS_COLOURS[status], lw=1.2, capstyle="round", label=status)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.invert_yaxis()
     return _svg(axes)
