@@ -229,10 +229,11 @@ def second(**change):
         (conversation(call(0, [1]), block_size=0), "block_size must be"),
         (conversation(call(float("nan"), [1])), "t must be a number"),
         (TABLE + "#DIV/0!,5,5\n", "line .*#DIV/0!"),
+        ('{\n"requests": [\n{"t": 0,\n"in" 5}]}', "line 4: not valid JSON"),
         (conversation(7), "must be an object"),
         (LINES + conversation(call(0, [1])), "line 3: .*unlike the first"),
     ],
-    ids=range(35),
+    ids=range(36),
 )
 def test_a_bad_trace_gives_the_file_line_and_cause(read, content, cause):
     with pytest.raises(ConfigError, match=rf"trace\.txt.*{cause}"):

@@ -213,6 +213,7 @@ def _json_rows(file: TextFile, line: int, text: str) -> Iterator[Row]:
             if cut_short and (more := file.text.read(max(_CHUNK, pending))):
                 text, position = text[position:] + more, 0
                 continue
+            line += text.count("\n", position, error.pos) if whole else 0
             raise file.error(line, f"not valid JSON: {error.msg.removesuffix(' at')}") from None
         except (RecursionError, ValueError):
             raise file.error(line, "a value is nested too deeply or has too many digits") from None
