@@ -98,6 +98,13 @@ def test_default_names_are_those_that_stored_pages_have():
         ({"kv_cache_scheme": None}, {"kv_cache_quant_algo": "FP8"}, "float8_e4m3fn"),
         (None, {"kv_cache_quant_algo": "NVFP4"}, "float4_e2m1fn"),
         (None, {"quant_algo": "FP8", "kv_cache_quant_algo": None}, "bfloat16"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, None, "float8_e4m3fn"),
+        ({"quant_method": "quark", "kv_cache_quant_config": {}}, None, "bfloat16"),
+        (
+            {"kv_cache_quant_config": {"*k_proj": {"output_tensors": {"dtype": "fp8_e4m3"}}}},
+            None,
+            "float8_e4m3fn",
+        ),
         ({"kv_cache_scheme": {"num_bits": 3, "type": "int"}}, None, None),
     ],
 )
