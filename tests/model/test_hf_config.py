@@ -74,6 +74,12 @@ def test_a_family_in_no_table_is_read_from_the_common_fields():
     )
 
 
+def test_leftovers_of_training_and_serving_change_nothing():
+    leftovers = {"cache_dir": "hub", "fuse_cross_entropy": True, "pad_index": 2, "kv_channels": 32}
+    leftovers |= {"num_kv_heads": 2, "context_window": 1024, "max_cache_len": 1024}
+    assert read(SMALL | leftovers).layers == read(SMALL).layers
+
+
 def test_minimax_m3_is_read_under_each_name_unless_its_index_has_values():
     sparse = {"sparse_attention_freq": [0, 1], "sparse_index_dim": 16}
     text = SMALL | {"sliding_window": None, "head_dim": 8, "sparse_attention_config": sparse}
@@ -196,6 +202,7 @@ def test_a_small_kv_dtype_leaves_recurrent_state_alone():
         (NEW | {"text_config": SMALL, "cross_attn_every": 4}, "'cross_attn_every' may change"),
         ({"model_type": "bert"}, "is an encoder"),
         ({"kv_lora_rank": 64}, "'kv_lora_rank' may change"),
+        ({"kv_channels": 64}, "'kv_channels' may change"),
         ({"cla_share_factor": 2}, "'cla_share_factor' may change"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "llama"}, "line 8: sliding_window is set"),

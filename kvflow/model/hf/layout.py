@@ -285,4 +285,7 @@ def _heads(fields: Fields, family: Family) -> tuple[int, int]:
             "num_key_value_heads",
             f"{kv_heads} KV heads do not divide {heads} attention heads; check num_key_value_heads",
         )
-    return kv_heads, fields.count_or_none("head_dim") or fields.count("hidden_size", heads) // heads
+    head_dim = fields.count_or_none("head_dim") or fields.count("hidden_size", heads) // heads
+    restated = {"num_kv_heads": kv_heads, "kv_channels": head_dim}  # As Megatron's exports do.
+    fields.consulted.update(key for key, size in restated.items() if fields.values.get(key) == size)
+    return kv_heads, head_dim

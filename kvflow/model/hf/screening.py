@@ -16,7 +16,10 @@ def _words(text: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({'|'.join(text.split())})(?![a-z])")
 
 
-_OTHER_PARTS = _words("audio image video vision visual mm mtp nextn encoder(?!_decoder) projector")
+_OTHER_PARTS = _words(
+    "audio image video vision visual mm mtp nextn encoder(?!_decoder) projector "
+    "dir path cross_entropy (bos|eos|pad|unk|mask)_index"
+)
 _OF_THE_WHOLE = _words("cross bidirectional prefix_lm is_encoder_decoder kv")
 _OF_THE_CACHE = _words(
     "kv caches? cross cla yoco mla sliding swa windows? bidirectional prefix_lm is_encoder_decoder "
@@ -38,6 +41,7 @@ _SUSPECT_IF_NEW = _words(
 _UNDERSTOOD = {
     *("kv_cache_scheme", "kv_cache_quant_algo"),
     *("use_cache", "cache_implementation", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("use_kv_cache", "cache_config", "max_cache_len", "prefill_chunk_size", "context_window"),
     *("sliding_window", "use_sliding_window", "max_window_layers", "cross_attention_hidden_size"),
     *("sliding_window_pattern", "_sliding_window_pattern", "dual_chunk_attention_config"),
     *("chunk_size", "mamba_chunk_size", "decoder_sparse_step", "compression_config"),
