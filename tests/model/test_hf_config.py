@@ -66,7 +66,7 @@ def test_a_family_in_no_table_is_read_from_the_common_fields():
     assert read({"model_type": "new_vl", "llm_config": new}).layers == read(new).layers
     nameless = {key: value for key, value in new.items() if key != "model_type"}
     assert read({"model_type": "new_vl", "text_config": nameless}).layers == read(new).layers
-    latent = new | {"kv_lora_rank": 16, "qk_rope_head_dim": 4, "v_head_dim": 8}
+    latent = new | {"kv_lora_rank": 16, "qk_rope_head_dim": 4, "v_head_dim": 8, "use_mla": None}
     assert read(latent).layers == (LatentAttention(20, dtype="bfloat16"),) * 2
     mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
     assert read(new | mixed | {"v_head_dim": 8}).layers == tuple(
@@ -196,7 +196,16 @@ def test_a_small_kv_dtype_leaves_recurrent_state_alone():
         (NEW | {"num_hidden_layers": ...}, "num_hidden_layers must be"),
         (NEW | {"num_query_groups": 2}, "line 16: 'num_query_groups' may change"),
         (NEW | {"is_encoder_decoder": True}, "'is_encoder_decoder' may change"),
-        (NEW | {"is_causal": False}, "'is_causal' may change"),
+        ({"is_causal": False}, "is_causal is false"),
+        (NEW | {"extras": {"inner": {"sliding_window": 8}}}, "'sliding_window' may change"),
+        (NEW | {"rope_head_dim": 8}, "'rope_head_dim' may change"),
+        (NEW | {"dense_attention_layers": [0]}, "'dense_attention_layers' may change"),
+        (NEW | {"mixer_types": ["a", "b"]}, "'mixer_types' may change"),
+        (NEW | {"model_type": "deepseek_v2", "use_mla": False}, "use_mla is false"),
+        (NEW | {"model_type": "deepseek_v3", "index_topk": 8}, "'index_topk' may change"),
+        (NEW | {"model_type": "opt", "head_dim": 64}, "head_dim is not the hidden size"),
+        ({"num_key_value_heads_per_layer": [1, 2]}, "_per_layer' may change"),
+        ({"block_configs": [{"attention": {"no_op": True}}]}, "'block_configs' may change"),
         (NEW | {"architectures": ["NewForMaskedLM"]}, "not known to generate"),
         (NEW | {"text_config": {"model_type": "llama"}}, "num_hidden_layers must be"),
         (NEW | {"text_config": SMALL, "cross_attn_every": 4}, "'cross_attn_every' may change"),

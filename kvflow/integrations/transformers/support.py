@@ -46,8 +46,6 @@ def model_spec(
         raise unsupported(model, "has Mamba 1 layers that cannot continue a prompt")
     if getattr(config, "alibi", False):
         raise unsupported(model, "uses ALiBi")
-    if not getattr(config, "is_causal", True):
-        raise unsupported(model, "uses bidirectional attention")
     limits = [limit for limit in (spec.max_length, *_rope_limits(config)) if limit]
     recurrent = any(one.kind.recurrent for one in kept)
     return attrs.evolve(spec, max_length=min(limits, default=None), draft_states=recurrent)

@@ -110,7 +110,7 @@ _MISTRAL = _sized(32, 4096, 32, 8, 131072).but(harmless=("interleaved_sliding_wi
 _GEMMA2 = _sized(26, 2304, 8, 4, 8192).given(head_dim=256).but(harmless=("sliding_window_size",))
 _GLM = _sized(40, 4096, 32, 2, 131072).given(head_dim=128)
 _COHERE = _sized(40, 8192, 64, None, 8192)
-_GPT2 = _sized(12, 768, 12, None, 1024).but(aliases=_GPT2_NAMES)
+_GPT2 = _sized(12, 768, 12, None, 1024).but(aliases=_GPT2_NAMES, any_head_dim=False)
 _MAMBA = Family(
     defaults={"num_hidden_layers": 32, "hidden_size": 768},
     pattern=always(RECURRENT),
@@ -182,7 +182,7 @@ SIZED = {
     "olmo2": _LLAMA,
     "olmo3": _LLAMA.sliding(4096, full_every(4)),
     "olmoe": _sized(16, 2048, 16, None, 4096),
-    "opt": _sized(12, 768, 12, None, 2048).but(kv_heads=lambda fields: None),
+    "opt": _sized(12, 768, 12, None, 2048).but(kv_heads=lambda fields: None, any_head_dim=False),
     "phi": _sized(24, 2048, 32, None, 2048),
     "phi3": _sized(32, 3072, 32, None, 4096).sliding(None),
     "phimoe": _MISTRAL.sliding(None),

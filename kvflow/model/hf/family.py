@@ -50,6 +50,8 @@ class Family:
     """None: if the config has a `kv_lora_rank`."""
     kv_heads: Callable[[Fields], int | None] = _grouped_heads
     """Returns None where every query head has its own keys and values."""
+    any_head_dim: bool = True
+    """Otherwise the heads always divide the hidden size between them."""
     narrow_values: bool = False
     """Whether `v_head_dim` gives the values' width."""
     state: Callable[[Fields], State] | None = None
@@ -95,4 +97,4 @@ def requires(key: str, wanted: object, otherwise: str) -> Callable[[Fields], Cha
 COMMON = Family(windowed=True, latent=None, narrow_values=True)
 """For a `model_type` that is in no table: every size must be stated."""
 PLAIN = Family()
-UNGROUPED = PLAIN.but(kv_heads=lambda fields: None)
+UNGROUPED = PLAIN.but(kv_heads=lambda fields: None, any_head_dim=False)

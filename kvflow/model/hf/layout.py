@@ -121,7 +121,7 @@ def read_layout(source: Source) -> Layout:
     encoded = None
     if cross and family.encoder_limit:
         encoded = fields.count_or_none(family.encoder_limit, MAX_TOKENS)
-    screen(fields, family.harmless, new=new)
+    screen(fields, family, new=new)
     for wrapper in wrappers:
         screen_wrapper(wrapper)
     # A wrapper's dtype comes first: transformers loads its text model in that.
@@ -256,6 +256,8 @@ def _shape(
     options = _reach(fields, layer_type, max_length)
     options["buffers"] = tuple(buffers.items())
     if family.latent or (family.latent is None and fields.get("kv_lora_rank")):
+        if fields.get("use_mla") is False:
+            raise fields.error("use_mla", f"use_mla is false in a latent model; {BY_HAND}")
         # Heads are made from the latent vector when they are needed.
         fields.consulted.update(("num_attention_heads", "num_key_value_heads", "q_lora_rank"))
         fields.consulted.update(("head_dim", "qk_head_dim", "qk_nope_head_dim", "v_head_dim"))
@@ -286,6 +288,9 @@ def _heads(fields: Fields, family: Family) -> tuple[int, int]:
             f"{kv_heads} KV heads do not divide {heads} attention heads; check num_key_value_heads",
         )
     head_dim = fields.count_or_none("head_dim") or fields.count("hidden_size", heads) // heads
+    if not family.any_head_dim and head_dim != fields.count("hidden_size") // heads:
+        cause = "head_dim is not the hidden size over the heads, as it is in this family"
+        raise fields.error("head_dim", f"{cause}; remove it, or {BY_HAND}")
     restated = {"num_kv_heads": kv_heads, "kv_channels": head_dim}  # As Megatron's exports do.
     fields.consulted.update(key for key, size in restated.items() if fields.values.get(key) == size)
     return kv_heads, head_dim

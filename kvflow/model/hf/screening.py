@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
+from kvflow.model.hf.family import Family
 from kvflow.model.hf.fields import Fields
+from kvflow.model.hf.patterns import INDEXED
 from kvflow.textfile import quoted
 
 BY_HAND = "describe its layers with ModelSpec(name, layers)"
@@ -23,7 +24,7 @@ _OTHER_PARTS = _words(
 _OF_THE_WHOLE = _words("cross bidirectional prefix_lm is_encoder_decoder kv")
 _OF_THE_CACHE = _words(
     "kv caches? cross cla yoco mla sliding swa windows? bidirectional prefix_lm is_encoder_decoder "
-    "per_layer_config v_head_dim"
+    "per_layer_config v_head_dim block_configs key_value_heads_per_layer gqa mqa"
 )
 _NOT_OF_THE_CACHE = _words(
     "experts? moe mlp ffn feed_forward intermediate dense router token_ids? token_index dropout "
@@ -36,8 +37,10 @@ _SUSPECT = _words(
 # In a family that is in no table, nobody has looked at what these mean.
 _SUSPECT_IF_NEW = _words(
     "attn attention heads? layers? blocks? states? conv\\w* mamba ssm linear keys? values? query "
-    "qk rank local global hybrid channels memory mem steps cycles codebooks? landmarks? sinks?"
+    "qk rank local global hybrid channels memory mem steps cycles codebooks? landmarks? sinks? "
+    "mixers? multiquery lightning rnn lstm lru rwkv kda gdn delta recursi\\w+"
 )
+_A_SIZE_IF_NEW = _words("head_(dim|size) (attn|attention)_layers?")
 _UNDERSTOOD = {
     *("kv_cache_scheme", "kv_cache_quant_algo"),
     *("use_cache", "cache_implementation", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
@@ -47,22 +50,37 @@ _UNDERSTOOD = {
     *("chunk_size", "mamba_chunk_size", "decoder_sparse_step", "compression_config"),
     *("ignore_index", "attn_implementation", "_attn_implementation", "use_flash_attn"),
     *("_attn_implementation_autoset", "_flash_attn_2_enabled", "top_k"),
-    # How many tokens a sparse layer chooses, and with how many queries.
-    *("index_topk", "index_n_heads", "indexer_n_heads", "indexer_budget"),
 }
+# How many tokens a sparse layer chooses, and with how many queries.
+_OF_AN_INDEX = ("index_topk", "index_n_heads", "indexer_n_heads", "indexer_budget")
+_NOT_OF_THE_MODEL = ("quantization_config", "compression_config", "id2label", "label2id")
 
 
-def screen(fields: Fields, harmless: Sequence[str], *, new: bool) -> None:
+def screen(fields: Fields, family: Family, *, new: bool) -> None:
     """For the text model's fields. `new` says that its family is in no table."""
+    harmless = (*family.harmless, *(_OF_AN_INDEX if INDEXED in family.types else ()))
     for key in _unread(fields):
+        if key in harmless:
+            continue
         suspect = _SUSPECT.search(key) or (new and _SUSPECT_IF_NEW.search(key))
-        if key not in harmless and (
-            _OF_THE_CACHE.search(key) or (suspect and not _NOT_OF_THE_CACHE.search(key))
-        ):
+        sure = _OF_THE_CACHE.search(key) or (new and _A_SIZE_IF_NEW.search(key))
+        if sure or (suspect and not _NOT_OF_THE_CACHE.search(key)):
             raise _refusal(fields, key)
-    for key in ("is_causal", "causal") if new else ():
+        if new and isinstance(fields.values[key], dict) and key not in _NOT_OF_THE_MODEL:
+            _screen_section(fields.section(key))
+    for key in ("is_causal", "causal"):
         if fields.get(key) is False:
+            cause = f"{key} is false: with bidirectional attention, no prefix can be reused"
+            raise fields.error(key, cause)
+
+
+def _screen_section(fields: Fields) -> None:
+    """Nothing in it has been read, so not even the common fields are understood."""
+    for key, value in fields.values.items():
+        if value and (_OF_THE_CACHE.search(key) or _A_SIZE_IF_NEW.search(key)):
             raise _refusal(fields, key)
+        if isinstance(value, dict):
+            _screen_section(fields.section(key))
 
 
 def screen_wrapper(fields: Fields) -> None:

@@ -33,7 +33,7 @@ _BART = _UNBOUNDED_BART.but(encoder_limit="max_position_embeddings")
 _SPEECH = _decoder(
     *_NAMES, hidden_size="d_model", max_position_embeddings="max_target_positions"
 ).but(encoder_limit="max_source_positions")
-_T5 = _SEQ2SEQ.but(derived=_t5_sizes, harmless=("num_sparse_decoder_layers",))
+_T5 = _SEQ2SEQ.but(derived=_t5_sizes, any_head_dim=True, harmless=("num_sparse_decoder_layers",))
 _BERT = UNGROUPED.but(
     derived=requires("is_decoder", True, "the model is an encoder, which keeps no cache"),
     cross=_either_flag,
@@ -62,8 +62,8 @@ ENCODER_DECODERS: Mapping[str, Family] = {
         "decoder_num_hidden_layers",
         "decoder_num_attention_heads",
         num_key_value_heads="decoder_num_key_value_heads",
-    ).but(kv_heads=PLAIN.kv_heads),
-    "moonshine_streaming": _SEQ2SEQ,
+    ).but(kv_heads=PLAIN.kv_heads, any_head_dim=True),
+    "moonshine_streaming": _SEQ2SEQ.but(any_head_dim=True),
     "pix2struct_text_model": _T5.but(cross=lambda fields: True),
     "switch_transformers": _T5.given(num_decoder_layers=12),
     "prophetnet": _decoder("num_decoder_layers", "num_decoder_attention_heads"),
