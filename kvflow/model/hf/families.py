@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvflow.model.hf import buffers, patterns, quirks, states
-from kvflow.model.hf.family import PLAIN, UNGROUPED, Family, renamed, requires
+from kvflow.model.hf.family import PLAIN, UNGROUPED, Family, each, renamed, requires
 from kvflow.model.hf.fields import Fields
 from kvflow.model.hf.patterns import (
     CHUNKED,
@@ -70,10 +70,6 @@ def _deepseek(family: Family) -> Family:
 
 def _if_added(fields: Fields) -> bool:
     return fields.flag("add_cross_attention")
-
-
-def _each(family: Family, names: str) -> dict[str, Family]:
-    return dict.fromkeys(names.split(), family)
 
 
 _GPT2_NAMES = {
@@ -201,10 +197,10 @@ SIZED = {
 
 
 _OLD_NAMES = _GPT2_NAMES | {
-    **dict.fromkeys(("layers", "n_layers", "num_layers"), "num_hidden_layers"),
-    **dict.fromkeys(("attention_heads", "n_heads", "num_heads"), "num_attention_heads"),
-    **dict.fromkeys(("d_model", "embed_dim", "n_embed"), "hidden_size"),
-    **dict.fromkeys(("max_seq_len", "model_max_length"), "max_position_embeddings"),
+    **each("num_hidden_layers", "layers n_layers num_layers"),
+    **each("num_attention_heads", "attention_heads n_heads num_heads"),
+    **each("hidden_size", "d_model embed_dim n_embed"),
+    **each("max_position_embeddings", "max_seq_len model_max_length"),
 }
 _OLD = UNGROUPED.but(aliases=_OLD_NAMES)
 _WIDE = PLAIN.given(head_dim=128)
@@ -256,21 +252,21 @@ _QWEN4 = (
 FAMILIES: Mapping[str, Family] = {
     **SIZED,
     # Full attention in every layer.
-    **_each(PLAIN, "apertus apertus1p5_text arcee aria_text bitnet chameleon deepseek_ocr2_text"),
-    **_each(PLAIN, "diffllama emu3_text_model ernie4_5_moe ernie4_5_vl_moe_text flex_olmo"),
-    **_each(PLAIN, "glm4v_moe_text glm4v_text glm_ocr_text granite4_vision_text hyperclovax"),
-    **_each(PLAIN, "granite_docling_text granitemoeshared jais2 nanochat nemotron"),
-    **_each(PLAIN, "qwen3_vl_moe_text stablelm"),
-    **_each(_WIDE, "cosmos3_edge_text ernie4_5 helium hy_v3 internlm3 iquestcoder minicpm5_moe"),
-    **_each(_WIDE, "molmo2_text molmo3_text paddleocr_vl_text qwen3_vl_text seed_oss solar_open"),
-    **_each(PLAIN.given(head_dim=64), "param2moe sarvam_moe"),
-    **_each(
+    **each(PLAIN, "apertus apertus1p5_text arcee aria_text bitnet chameleon deepseek_ocr2_text"),
+    **each(PLAIN, "diffllama emu3_text_model ernie4_5_moe ernie4_5_vl_moe_text flex_olmo"),
+    **each(PLAIN, "glm4v_moe_text glm4v_text glm_ocr_text granite4_vision_text hyperclovax"),
+    **each(PLAIN, "granite_docling_text granitemoeshared jais2 nanochat nemotron"),
+    **each(PLAIN, "qwen3_vl_moe_text stablelm"),
+    **each(_WIDE, "cosmos3_edge_text ernie4_5 helium hy_v3 internlm3 iquestcoder minicpm5_moe"),
+    **each(_WIDE, "molmo2_text molmo3_text paddleocr_vl_text qwen3_vl_text seed_oss solar_open"),
+    **each(PLAIN.given(head_dim=64), "param2moe sarvam_moe"),
+    **each(
         PLAIN.but(aliases={"attention_head_dim": "head_dim"}, harmless=("cla_share_factor",)),
         "hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text",
     ),
-    **_each(UNGROUPED, "biogpt gpt_neox_japanese persimmon"),
-    **_each(_OLD, "bloom codegen ctrl gptj kosmos_2_5_text_model kosmos_2_text_model"),
-    **_each(_OLD.but(cross=_if_added), "gpt-sw3 xglm"),
+    **each(UNGROUPED, "biogpt gpt_neox_japanese persimmon"),
+    **each(_OLD, "bloom codegen ctrl gptj kosmos_2_5_text_model kosmos_2_text_model"),
+    **each(_OLD.but(cross=_if_added), "gpt-sw3 xglm"),
     "dbrx": _OLD.but(kv_heads=quirks.dbrx_heads),
     "exaone": PLAIN.but(aliases=_OLD_NAMES),
     "jetmoe": PLAIN.but(
@@ -279,12 +275,12 @@ FAMILIES: Mapping[str, Family] = {
     "minimax_m2": _WIDE.but(dtype="bfloat16"),
     "mpt": _OLD.but(kv_heads=quirks.mpt_heads),
     # Windows and chunks.
-    **_each(_LISTED, "ergo granite_swa granitemoe_swa cohere_compass_text"),
-    **_each(_LISTED_WIDE, "afmoe beam cwm flint kolibri1 laguna mellum muse_glimmer_text"),
+    **each(_LISTED, "ergo granite_swa granitemoe_swa cohere_compass_text"),
+    **each(_LISTED_WIDE, "afmoe beam cwm flint kolibri1 laguna mellum muse_glimmer_text"),
     "cohere2_moe": _LISTED_WIDE.but(harmless=("prefix_dense_sliding_window_pattern",)),
-    **_each(PLAIN.sliding(4096, full_every("sliding_window_pattern")), "exaone4 exaone_moe"),
-    **_each(PLAIN.sliding(None), "phi4_multimodal qwen3_omni_moe_text"),
-    **_each(_QWEN_VL, "qwen2_5_vl_text qwen2_vl_text"),
+    **each(PLAIN.sliding(4096, full_every("sliding_window_pattern")), "exaone4 exaone_moe"),
+    **each(PLAIN.sliding(None), "phi4_multimodal qwen3_omni_moe_text"),
+    **each(_QWEN_VL, "qwen2_5_vl_text qwen2_vl_text"),
     "doge": PLAIN.sliding(None).but(harmless=("keep_window_size",)),
     "dots1": PLAIN.sliding(4096, patterns.upper_layers),
     "gpt_neo": _OLD.sliding(None, patterns.gpt_neo_layers).but(
@@ -337,9 +333,9 @@ FAMILIES: Mapping[str, Family] = {
     .given(cross_attention_layers=list(range(3, 40, 5)))
     .but(pattern=listed_in("cross_attention_layers", CROSS, FULL)),
     # Latent attention, and sparse attention's index keys.
-    **_each(_LATENT, "axk1 glm4_moe_lite minicpm3 mistral4 sarvam_mla youtu"),
-    **_each(_INDEXED, "axk2 deepseek_v32 glm_moe_dsa"),
-    **_each(_INDEXED.but(derived=quirks.needs_indexer_types), "hy_v4 hy_v4_vl_text"),
+    **each(_LATENT, "axk1 glm4_moe_lite minicpm3 mistral4 sarvam_mla youtu"),
+    **each(_INDEXED, "axk2 deepseek_v32 glm_moe_dsa"),
+    **each(_INDEXED.but(derived=quirks.needs_indexer_types), "hy_v4 hy_v4_vl_text"),
     "deepseek_v4": _INDEXED.sliding(
         128, looked_up("compress_ratios", {0: SLIDING, 4: SPARSE_HISTORY, 128: DENSE_HISTORY})
     )
@@ -365,8 +361,8 @@ FAMILIES: Mapping[str, Family] = {
         by_layer=quirks.rope_only_where_used, owner=quirks.unshared
     ),
     # Recurrent state.
-    **_each(_QWEN4, "qwen4_exp_text qwen4_moe_text qwen4_text"),
-    **_each(_INKLING, "inkling2_text inkling_text"),
+    **each(_QWEN4, "qwen4_exp_text qwen4_moe_text qwen4_text"),
+    **each(_INKLING, "inkling2_text inkling_text"),
     "bailing_hybrid": _KIMI_DELTA.but(
         pattern=full_every("layer_group_size", RECURRENT), derived=quirks.bailing_sizes
     ),
@@ -421,37 +417,33 @@ OTHER_NAMES = {"deepseek_ref": "deepseek_v4", "minimax_m3": "minimax_m3_vl_text"
 FLAT = ("glm4v", "qwen2_5_vl", "qwen2_vl")
 # Any model with a `text_config` is read as that. In these it may omit its type and sizes.
 WRAPPERS: Mapping[str, str] = {
-    **dict.fromkeys(("idefics3", "llava", "llava_next", "smolvlm"), "llama"),
+    **each("llama", "idefics3 llava llava_next smolvlm"),
     **{name: f"{name}_text" for name in ("gemma3", "gemma3n", "gemma4", "llama4", *FLAT)},
     **{name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")},
-    **dict.fromkeys(("llava_next_video", "video_llava", "vipllava"), "llama"),
-    **dict.fromkeys(("llava_onevision", "qwen2_audio"), "qwen2"),
-    **dict.fromkeys(("idefics2", "mistral3"), "mistral"),
-    **dict.fromkeys(("aya_vision", "cohere2_vision"), "cohere2"),
+    **each("llama", "llava_next_video video_llava vipllava"),
+    **each("qwen2", "llava_onevision qwen2_audio"),
+    **each("mistral", "idefics2 mistral3"),
+    **each("cohere2", "aya_vision cohere2_vision"),
     "mllama": "mllama_text_model",
 }
 
 
-def _refused(reason: str, names: str) -> dict[str, str]:
-    return dict.fromkeys(names.split(), reason)
-
-
 REFUSED: Mapping[str, str] = {
-    **_refused(
+    **each(
         "a prompt's tokens attend to later ones, so the KV of a prefix cannot be reused",
         "cpmant diffusion_gemma diffusion_gemma_text hrm_text paligemma pi0 pi05 xlm xlnet",
     ),
-    **_refused(
+    **each(
         "a position has more input than its token, so the tokens do not identify its KV",
         "blt dia kyutai_speech_to_text moshi musicgen musicgen_melody voxtral_realtime",
     ),
-    **_refused(
+    **each(
         "transformers keeps no KV for its other input, or none apart from the text's",
         "blip evolla git idefics",
     ),
-    **_refused("transformers keeps no KV for it", "openai-gpt reformer"),
-    **_refused("it reads the KV of another model", "gemma4_assistant gemma4_unified_assistant"),
-    **_refused(
+    **each("transformers keeps no KV for it", "openai-gpt reformer"),
+    **each("it reads the KV of another model", "gemma4_assistant gemma4_unified_assistant"),
+    **each(
         "it keeps the whole prompt and a window of the reply, which no kind of layer does",
         "unlimited_ocr unlimited_ocr_text",
     ),

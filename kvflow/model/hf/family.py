@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -13,6 +13,7 @@ from kvflow.model.hf.patterns import Pattern
 from kvflow.model.hf.shapes import State
 
 Changes = Mapping[str, Any]
+_Entry = TypeVar("_Entry")
 
 
 def _grouped_heads(fields: Fields) -> int | None:
@@ -78,6 +79,11 @@ class Family:
 
     def but(self, **changes: Any) -> Family:
         return attrs.evolve(self, **changes)
+
+
+def each(entry: _Entry, names: str) -> dict[str, _Entry]:
+    """Rows of a table by `model_type` that are all alike."""
+    return dict.fromkeys(names.split(), entry)
 
 
 def renamed(**sources: str) -> Callable[[Fields], Changes]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kvflow.model.hf.family import PLAIN, UNGROUPED, Changes, Family, renamed, requires
+from kvflow.model.hf.family import PLAIN, UNGROUPED, Changes, Family, each, renamed, requires
 from kvflow.model.hf.fields import Fields
 
 
@@ -40,20 +40,16 @@ _BERT = UNGROUPED.but(
 )
 
 
-def _each(family: Family, names: str) -> dict[str, Family]:
-    return dict.fromkeys(names.split(), family)
-
-
 ENCODER_DECODERS: Mapping[str, Family] = {
-    **_each(_BART, "bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus"),
-    **_each(_BART, "pegasus_x plbart"),
-    **_each(_UNBOUNDED_BART, "fsmt m2m_100 nllb-moe pp_formulanet_text"),
-    **_each(_SPEECH, "speech_to_text whisper"),
-    **_each(_T5, "longt5 mt5 pop2piano udop umt5"),
-    **_each(_decoder(*_NAMES), "seamless_m4t seamless_m4t_v2 speecht5"),
-    **_each(_BERT, "bert bert-generation big_bird camembert data2vec-text electra ernie"),
-    **_each(_BERT, "megatron-bert rembert roberta roberta-prelayernorm roc_bert roformer"),
-    **_each(_BERT, "xlm-roberta xlm-roberta-xl xmod"),
+    **each(_BART, "bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus"),
+    **each(_BART, "pegasus_x plbart"),
+    **each(_UNBOUNDED_BART, "fsmt m2m_100 nllb-moe pp_formulanet_text"),
+    **each(_SPEECH, "speech_to_text whisper"),
+    **each(_T5, "longt5 mt5 pop2piano udop umt5"),
+    **each(_decoder(*_NAMES), "seamless_m4t seamless_m4t_v2 speecht5"),
+    **each(_BERT, "bert bert-generation big_bird camembert data2vec-text electra ernie"),
+    **each(_BERT, "megatron-bert rembert roberta roberta-prelayernorm roc_bert roformer"),
+    **each(_BERT, "xlm-roberta xlm-roberta-xl xmod"),
     "cohere_asr": PLAIN.but(cross=_either_flag).given(is_encoder_decoder=True),
     "led": _decoder(
         *_NAMES, hidden_size="d_model", max_position_embeddings="max_decoder_position_embeddings"
@@ -73,8 +69,8 @@ ENCODER_DECODERS: Mapping[str, Family] = {
 
 # Models made of any encoder and the decoder in this section.
 COMPOSITES: Mapping[str, str] = {
-    **dict.fromkeys(("encoder-decoder", "speech-encoder-decoder"), "decoder"),
-    **dict.fromkeys(("t5gemma", "t5gemma2", "vision-encoder-decoder"), "decoder"),
-    **dict.fromkeys(("canary", "cohere_asr_v2"), "decoder_config"),
-    **dict.fromkeys(("florence2", "pix2struct", "pp_formulanet"), "text_config"),
+    **each("decoder", "encoder-decoder speech-encoder-decoder"),
+    **each("decoder", "t5gemma t5gemma2 vision-encoder-decoder"),
+    **each("decoder_config", "canary cohere_asr_v2"),
+    **each("text_config", "florence2 pix2struct pp_formulanet"),
 }
