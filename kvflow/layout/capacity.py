@@ -77,11 +77,13 @@ class Capacity:
         return largest(lambda count: self._fit_together(count, length), 2**31)
 
     def max_decoding_sequences(self, length: int) -> int:
-        """How many run at once if all but the newest have finished their prompts, and decode."""
+        """How many run at once if all but the newest have finished their prompts, and decode.
+
+        Replies may be of any length, so under chunked attention each may hold a whole chunk.
+        """
         if length > self.max_sequence_length:
             return 0
-        prompt, step = max(0, length - self._block), self.decode_step
-        decoding = self.pages_needed(length, prompt_length=prompt, committed=prompt, step=step)
+        decoding = self.pages_needed(length, step=self.decode_step)
         pages = list(zip(self.pages_needed(length), decoding, strict=True))
         return largest(lambda n: self.fits([new + (n - 1) * old for new, old in pages]), 2**31)
 

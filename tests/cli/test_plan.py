@@ -124,6 +124,12 @@ async def test_the_scheduler_decodes_as_many_together_as_the_plan_says(capsys, c
     assert figures["max_resident_sequences"] * 2 < most == figures["max_decoding_sequences"]
 
 
+def test_longer_requests_never_decode_more_together_under_chunks(capsys):
+    flags = ["--layers", "Attention(8, 128, window=8192, chunked=True)", "--device-size", "1GiB"]
+    counts = [plan(capsys, *flags, "--length", n)["max_decoding_sequences"] for n in (8192, 8300)]
+    assert counts == [31, 31]
+
+
 def test_layers_by_hand_plan_as_their_config_does(capsys, config):
     layers = ["--layers", "6 * Attention(4, 32, window=100)", "--layers", " Attention(4, 32)*1"]
     by_hand, read = (plan(capsys, *one, "--length", 900) for one in (layers, [config]))
