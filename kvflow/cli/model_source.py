@@ -51,7 +51,7 @@ def read_config(source: str) -> Fields:
 
 def read_layers(texts: Iterable[str], dtype: str | None) -> model.ModelSpec:
     """Each text is a layer as Python writes it, perhaps with a count. It is parsed, never run."""
-    kv = kv_dtype_name("bfloat16" if dtype in (None, "auto") else dtype)
+    kv = kv_dtype_name("bfloat16" if dtype is None or dtype.lower() == "auto" else dtype)
     defaults = Dtypes(kv, lambda: kv).vectors
     layers: list[Any] = []
     for text in texts:
@@ -86,4 +86,6 @@ def _value(node: ast.expr, defaults: dict[str, Any]) -> Any:
         options["dtype"] = kv_dtype_name(options["dtype"])
     elif "dtype" in attrs.fields_dict(kind):
         options = defaults | options
+    if unknown := set(options) - {field.alias for field in attrs.fields(kind)}:
+        raise ConfigError(f"{name} takes no {quoted(min(unknown))}; see docs/models.md")
     return kind(*(_value(argument, defaults) for argument in node.args), **options)

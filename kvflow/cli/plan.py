@@ -124,6 +124,8 @@ def _model(args: argparse.Namespace) -> tuple[ModelSpec, str | None, list[str]]:
 def _stages(model: ModelSpec, args: argparse.Namespace) -> list[_Stage]:
     model = attrs.evolve(model, draft_states=args.draft_states)
     if args.encoder_length is not None:
+        if not any(one.kind == Encoded() for layer in model.layers for one in layer._kept()):
+            raise ConfigError("the model has no cross-attention; leave --encoder-length out")
         most = model.max_encoder_length or MAX_TOKENS
         encoded = whole_number("--encoder-length", args.encoder_length, 1, most)
         model = attrs.evolve(model, max_encoder_length=encoded)
@@ -150,6 +152,8 @@ def _stages(model: ModelSpec, args: argparse.Namespace) -> list[_Stage]:
 def _advice(stage: _Stage) -> Iterator[str]:
     """Settings that this model's kinds of layer call for."""
     config, layout = stage.config, stage.layout
+    if layout.has_encoder:
+        yield "In cross-attention, a token is one position of the encoder's output."
     if layout.has_encoder and config.model.max_encoder_length:
         yield f"A peak includes {config.model.max_encoder_length:,} positions of the encoder."
     elif layout.has_encoder:
@@ -157,7 +161,12 @@ def _advice(stage: _Stage) -> Iterator[str]:
     recurrent = any(group.recurrent for group in layout.groups)
     if recurrent and config.draft_tokens and not config.model.draft_states:
         yield "The engine rolls recurrent state back; --draft-states keeps one for each draft."
-    contents = (location.content for location in layout.locations.values())
+    if config.model.draft_states and not (recurrent and config.draft_tokens):
+        yield "--draft-states changes nothing without --draft-tokens and recurrent layers."
+    contents = [location.content for location in layout.locations.values()]
+    dtypes = {one.dtype for one in contents if isinstance(one, Vectors)}
+    if len(dtypes) > 1:
+        yield f"The pages mix {' and '.join(sorted(dtypes))}."
     spans = [one.tokens_per_entry for one in contents if isinstance(one, Buffer)]
     whole = math.lcm(*(span for span in spans if span != "page"))
     if config.tokens_per_block % whole:
@@ -250,9 +259,11 @@ def _show(plan: dict[str, Any], args: argparse.Namespace) -> None:
         setup += [f"one rank of {args.tensor_parallel}"]
     if args.pipeline_parallel > 1:
         setup += [f"the fullest of {args.pipeline_parallel} stages"]
+    limit = "the model" if plan["limited_by"] == "model" else "the device size"
+    if plan["max_sequence_length"] == MAX_TOKENS:
+        limit = "kvflow, since the model states no limit"
     notes = [
-        f"The longest request is {plan['max_sequence_length']:,} tokens, set by the "
-        + ("model." if plan["limited_by"] == "model" else "device size."),
+        f"The longest request is {plan['max_sequence_length']:,} tokens, set by {limit}.",
         "Requests at once: those sure to finish with no prefix shared.",
         "Decoding together: what the scheduler reaches, by prefilling one at a time.",
     ]

@@ -100,7 +100,7 @@ def test_the_table_shows_the_figures(capsys, config):
         ("--pipeline-parallel 0", "--pipeline-parallel must be"),
         ("--tokens-per-block 0", "tokens_per_block"),
         ("--layers NoCache()", "or else --layers"),
-        ("--encoder-length 0", "--encoder-length must be"),
+        ("--encoder-length 9", "no cross-attention"),
         ("--draft-model missing.json", "missing.json"),
     ],
 )
@@ -147,7 +147,8 @@ def test_layers_by_hand_plan_as_their_config_does(capsys, config):
     [
         ("print(1)", "not understood"),
         ("Attention(8", "not understood"),
-        ("Attention(heads=8)", "not understood"),
+        ("Attention(heads=8)", "takes no 'heads'"),
+        ("Attention(8)", "not understood"),
         ("Attention(0, 8)", "kv_heads must be"),
         ("9999 * NoCache()", "a count must be"),
         ("8", "layers must be"),
@@ -156,6 +157,14 @@ def test_layers_by_hand_plan_as_their_config_does(capsys, config):
 def test_bad_layers_are_named(capsys, text, cause):
     assert main(["plan", "--layers", text]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_notes_say_what_the_figures_do_not(capsys):
+    layers = ["--layers", "Attention(1, 8, window=4, buffers={'a': Buffer(4, dtype='fp8')})"]
+    assert main(["plan", *layers, "--dtype", "AUTO", "--draft-states"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for note in ("states no limit", "mix bfloat16 and float8_e4m3fn", "changes nothing"):
+        assert note in shown
 
 
 def test_a_name_is_fetched_from_the_hub_and_its_fp8_cache_pointed_out(
