@@ -1,4 +1,4 @@
-"""Checks of the whole numbers that users give."""
+"""Checks of the whole numbers and flags that users give."""
 
 from __future__ import annotations
 
@@ -36,3 +36,15 @@ def count_field(low: int, high: int = MAX_TOKENS, **options: Any) -> Any:
         return None if optional and value is None else whole_number(field.name, value, low, high)
 
     return attrs.field(converter=attrs.Converter(convert, takes_field=True), **options)
+
+
+def flag_field(**options: Any) -> Any:
+    """An attrs field that holds a bool. Text such as "no" is not taken for True."""
+
+    def convert(value: Any, field: attrs.Attribute[Any]) -> bool:
+        if value is not True and value is not False and as_int(value) not in (0, 1):
+            raise ConfigError(f"{field.name} must be True or False, not {value!r}")
+        return bool(value)
+
+    converter = attrs.Converter(convert, takes_field=True)
+    return attrs.field(converter=converter, **options)

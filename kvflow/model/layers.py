@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 import attrs
 
 from kvflow.errors import ConfigError
-from kvflow.model.counts import MAX_LAYERS, count_field, whole_number
+from kvflow.model.counts import MAX_LAYERS, count_field, flag_field, whole_number
 from kvflow.model.dtypes import DTYPE_BITS, dtype_name
 from kvflow.model.kinds import Chunks, Encoded, Full, Kind, State, Window
 
@@ -151,7 +151,7 @@ class Buffer(Vectors):
     tokens_per_entry: int | Literal["page"] = attrs.field(
         default=1, kw_only=True, converter=_tokens_per_entry
     )
-    whole_history: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    whole_history: bool = flag_field(default=False, kw_only=True)
 
     @property
     def token_shape(self) -> tuple[int, ...]:
@@ -197,7 +197,7 @@ class _PerToken(Vectors, _Layer):
 
     window: int | None = count_field(1, default=None)
     sinks: int = count_field(0, default=0)
-    chunked: bool = attrs.field(default=False, converter=bool)
+    chunked: bool = flag_field(default=False)
     buffers: tuple[tuple[str, Content], ...] = attrs.field(default=(), converter=_buffers)
 
     def __attrs_post_init__(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import attrs
 
 from kvflow.errors import ConfigError
-from kvflow.model.counts import MAX_LAYERS, count_field, whole_number
+from kvflow.model.counts import MAX_LAYERS, count_field, flag_field, whole_number
 from kvflow.model.hf.fields import Source
 from kvflow.model.hf.layout import read_layout
 from kvflow.model.layers import Layer, NoCache
@@ -49,7 +49,7 @@ class ModelSpec:
     max_length: int | None = count_field(1, default=None, kw_only=True)
     shard_id: str = attrs.field(default="", kw_only=True, validator=_text)
     max_encoder_length: int | None = count_field(1, default=None, kw_only=True)
-    draft_states: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    draft_states: bool = flag_field(default=False, kw_only=True)
 
     @property
     def bytes_per_token(self) -> int:

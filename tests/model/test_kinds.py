@@ -273,6 +273,7 @@ async def test_pools_have_the_shapes_that_the_manual_gives():
         (lambda: [with_buffers(FULL, a=SharedKV(0))], "buffers must be"),
         (lambda: [with_buffers(FULL, a=MODELS["index"][0])], "cannot have buffers"),
         (lambda: [with_buffers(FULL, a=half(2, tokens_per_entry="block"))], "tokens_per_entry"),
+        (lambda: [attrs.evolve(windowed(4), chunked="no")], "chunked must be True or False"),
         (lambda: [half(2)], "layers must be"),
         (lambda: [CROSS], "decoder's own attention"),
     ],
