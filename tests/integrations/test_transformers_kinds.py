@@ -208,7 +208,7 @@ async def test_encoder_decoders_run_under_the_scheduler(family):
 
 async def test_a_bad_input_for_the_encoder_is_refused():
     async with serving(tiny_seq2seq("t5")) as (paged, manager):
-        for given in ([], [[1], [2]], [0.5], [-1], [32], "text", None):
+        for given in ([], [[1], [2]], [0.5], [-1], [32], [5, 1, 0], "text", None):
             with pytest.raises(kvflow.InvalidArgumentError, match="encoder"):
                 paged.encoder_input(given)
         for media in ([], [kvflow.EncoderInput("a", 3)]):

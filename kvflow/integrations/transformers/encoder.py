@@ -43,6 +43,11 @@ def source_of(model: PreTrainedModel, given: Any) -> Source:
             raise InvalidArgumentError(
                 f"a token is past the encoder's vocabulary of {vocabulary:,}; use its own tokenizer"
             )
+        padding = config.pad_token_id
+        if padding not in (None, config.eos_token_id) and (tensor == padding).any():
+            raise InvalidArgumentError(  # `generate` would mask it, and the pages have no mask.
+                "the encoder's input has the padding token; tokenize one text, with no padding"
+            )
         tensor, length = tensor.long(), len(tensor)
     else:
         length = config.max_source_positions
