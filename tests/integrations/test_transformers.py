@@ -439,7 +439,15 @@ def test_a_model_that_cannot_be_served_is_refused_by_name(family, changes, cause
 
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
-    [("roberta", {"is_decoder": True}, "other logits"), ("minimax", {}, "other than its own")],
+    [
+        ("roberta", {"is_decoder": True}, "other logits"),
+        ("minimax", {}, "other than its own"),
+        (
+            "starcoder2",
+            {"layer_types": ["sliding_attention", "full_attention"]},
+            "layer 1 a window",
+        ),
+    ],
 )
 async def test_a_model_that_fails_its_trial_is_refused(family, changes, cause):
     with pytest.raises(kvflow.ConfigError, match=cause):

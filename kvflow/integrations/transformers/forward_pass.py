@@ -32,7 +32,6 @@ _WITHOUT_EFFECT = {
     "output_router_logits",
     "position_ids",
     "return_dict",
-    "sliding_window",  # The spec has it.
     "use_cache",
 }
 _current: contextvars.ContextVar[ForwardPass] = contextvars.ContextVar("kvflow_forward_pass")
@@ -137,6 +136,7 @@ class ForwardPass(Cache):
         """Takes [rows, heads, tokens, dim] and gives [rows, tokens, heads, dim]."""
         # A bias has an entry for each key, so it is right only where the model has seen them all.
         bias = None if self._cross is None else options.pop("position_bias", None)
+        window = options.pop("sliding_window", None)
         options["attention_mask"] = attention_mask
         for name, option in options.items():
             if option is not None and name not in _WITHOUT_EFFECT:
@@ -145,12 +145,22 @@ class ForwardPass(Cache):
         if self._cross is not None and key is self._cross.handed_out:
             output = attend(query, key, value, None, scores)
         elif getattr(module, "is_causal", True) if is_causal is None else is_causal:
-            output = self._attend_to_self(
-                getattr(module, "layer_idx", -1), query, key, value, scores
-            )
+            layer = getattr(module, "layer_idx", -1)
+            output = self._attend_to_self(layer, query, key, value, scores)
+            self._check_window(layer, window)
         else:
             raise unsupported(self._model, "uses bidirectional attention")
         return output.transpose(1, 2).contiguous()
+
+    def _check_window(self, layer: int, window: int | None) -> None:
+        """Some models give every layer their window, whatever `layer_types` says."""
+        owner = self._layers[self._layers[layer]._owner(layer)]
+        if window and getattr(owner, "window", None) is None:
+            config = self._model.config.get_text_config(decoder=True)
+            if window < config.max_position_embeddings:
+                raise unsupported(
+                    self._model, f"gives layer {layer} a window that its config does not"
+                )
 
     def _attend_to_self(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores
