@@ -1,6 +1,7 @@
 """Each kind of layer in the formula, the tiers, forks and hand-offs, with its bytes checked."""
 
 import itertools
+import random
 from functools import partial
 
 import attrs
@@ -128,6 +129,11 @@ async def test_a_hand_off_carries_each_kind_whatever_the_sender_drafts():
                 async with sender.request(TOKENS[:23], **scope) as cache:
                     await FakeEngine(sender).feed(cache, TOKENS[:23], **scope)
                     ticket = await cache.hand_off()
+                if scope:
+                    with pytest.raises(kvflow.PageLostError):
+                        await receiver.acquire(
+                            TOKENS[:23], prefilled=ticket, **scope_for(name, "b")
+                        )
                 options = {"max_new_tokens": 9, "prefilled": ticket, **scope}
                 async with receiver.request(TOKENS[:23], **options) as cache:
                     assert not cache.needs_encoder
@@ -172,6 +178,37 @@ async def test_the_formula_admits_just_what_it_says_and_warms_up(name):
             for n in range(count + 1)
         ]
         assert [cache.try_resume() for cache in caches] == [True] * count + [False]
+
+
+@each_kind
+@pytest.mark.parametrize("host", [{}, {"host_pages": 400}])
+async def test_a_scheduler_drafts_preempts_and_clears(name, host):
+    config = config_for(name, admission="max_utilization", **host)
+    async with kvflow.KVCacheManager(attrs.evolve(config, device="meta")) as manager:
+        needed = manager.create([0], max_new_tokens=36, **scope_for(name)).pages_to_finish()
+        share = sum(needed[group] / pages for group, pages in manager.total_pages().items())
+    config = attrs.evolve(config, device_size=int(config.device_size * share * 1.6))
+    chance, asked = random.Random(0), {}
+    async with checked_manager(config) as manager, kvflow.Scheduler(manager) as scheduler:
+        engine = FakeEngine(manager)
+        for length in range(1, 12, 2):
+            tokens, scope = list(TOKENS[:length]), scope_for(name, chance.choice("ab"))
+            asked[scheduler.submit(tokens, max_new_tokens=24, **scope)] = tokens, scope
+        while scheduler.stats().finished < len(asked):
+            step = await scheduler.next_step()
+            fed = np.split(step.tokens, np.cumsum(step.counts)[:-1])
+            rows = [
+                [*(asked[one][0] + one.tokens)[: cache.committed_tokens], *new]
+                for one, cache, new in zip(step.requests, step.batch.caches, fed, strict=True)
+            ]
+            engine.forward_batch(step.batch, rows, scopes=[asked[one][1] for one in step.requests])
+            accepted = [chance.randint(0, count) for count in step.draft_counts[step.samples]]
+            sampled = [chance.randint(1, 2) for _ in accepted]
+            await step.report(sampled, accepted=accepted, drafts=[[1, 2]] * len(accepted))
+            if scheduler.stats().steps == 20:
+                await manager.clear()
+        preempted = scheduler.stats().drops + scheduler.stats().suspensions
+        assert preempted or name == "cross apart"  # Its requests hardly grow.
 
 
 async def test_the_formula_gives_the_peak_of_chunked_attention():
