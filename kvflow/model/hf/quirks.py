@@ -201,10 +201,13 @@ def zamba_sizes(fields: Fields) -> Changes:
 
 
 def bailing_sizes(fields: Fields) -> Changes:
-    """When transformers saves a config, it moves `head_dim` to `linear_head_dim`."""
-    dim = fields.count_or_none("linear_head_dim") or fields.count("head_dim")
-    heads, kernel = fields.count("num_attention_heads"), fields.count("short_conv_kernel_size")
-    return {"linear_head_dim": dim, "linear_num_heads": heads, "linear_conv_kernel_dim": kernel}
+    """A config that transformers has saved states these too, and what it states then counts."""
+    sources = {
+        "linear_head_dim": "head_dim",
+        "linear_num_heads": "num_attention_heads",
+        "linear_conv_kernel_dim": "short_conv_kernel_size",
+    }
+    return {key: fields.count_or_none(key) or fields.count(sources[key]) for key in sources}
 
 
 def dots3_layers(fields: Fields) -> Changes:
