@@ -84,6 +84,7 @@ VARIANTS = [
     ("glm_moe_dsa", {"index_topk_pattern": "FS"}),
     ("minimax_m3_vl_text", {"layer_types": ["full_attention", "indexed_attention"]} | ONE_BLOCK),
     ("lfm2", {"full_attn_idxs": [1]}),
+    ("zamba2", {"attention_head_dim": 80}),
     ("bailing_hybrid", {"linear_num_heads": 16, "linear_conv_kernel_dim": 2}),
 ]
 # Their forward passes look at values, which the meta device does not have.

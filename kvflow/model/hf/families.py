@@ -404,7 +404,7 @@ FAMILIES: Mapping[str, Family] = {
     ),
     "zamba2": _HYBRID.but(
         aliases=_MAMBA_NAMES | _ZAMBA_NAMES,
-        derived=quirks.zamba2_sizes,
+        derived=quirks.zamba_sizes,
         state=states.mamba2,
         harmless=("kv_channels", "use_shared_attention_adapter"),
     ),

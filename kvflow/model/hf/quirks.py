@@ -184,9 +184,10 @@ def deepseek_v4_vector(fields: Fields) -> Changes:
     return {"kv_lora_rank": fields.count("head_dim"), "qk_rope_head_dim": 0}
 
 
-def zamba2_sizes(fields: Fields) -> Changes:
+def zamba_sizes(fields: Fields) -> Changes:
     heads = fields.count("num_attention_heads")
-    return {"head_dim": 2 * fields.count("hidden_size", heads) // heads, "mamba_head_dim": "auto"}
+    dim = fields.count_or_none("head_dim") or 2 * fields.count("hidden_size", heads) // heads
+    return {"head_dim": dim, "mamba_head_dim": "auto"}
 
 
 def without_mtp_layers(fields: Fields) -> Changes:
@@ -194,10 +195,6 @@ def without_mtp_layers(fields: Fields) -> Changes:
     total, listed = fields.count("num_hidden_layers"), fields.items("layer_types")
     drafts = fields.get("num_nextn_predict_layers")
     return {"layer_types": listed[:total]} if len(listed) - total == drafts else {}
-
-
-def zamba_sizes(fields: Fields) -> Changes:
-    return {} if fields.get("head_dim") else {"head_dim": zamba2_sizes(fields)["head_dim"]}
 
 
 def bailing_sizes(fields: Fields) -> Changes:
