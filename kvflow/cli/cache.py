@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import mmap
+import os
 import re
 import time
 from collections.abc import AsyncIterator
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--name", help="with a config.json: the name that the model was given")
         add("--revision", help="with a config.json: the revision that it was given")
         add("--dtype", help="with a config.json: of the KV (default: the model's)")
-        add("--tokens-per-block", type=int, default=16, metavar="N", help="with a config.json")
+        add("--tokens-per-block", type=int, metavar="N", help="with a config.json (default: 16)")
         add("--json", action="store_true", help="print the figures as JSON")
         if name == "clear":
             add("--erase", action="store_true", help="overwrite the freed bytes of a disk tier")
@@ -116,14 +117,23 @@ async def _opened(folder: Path | None, url: str) -> AsyncIterator[Any]:
 
 
 def _model_id(args: argparse.Namespace) -> str | None:
-    if args.model is None:
-        return None
-    if re.fullmatch(r"[0-9a-fA-F]{4,64}", args.model):
-        return str(args.model).lower()
-    given = {name: getattr(args, name) for name in ("name", "revision", "dtype")}
-    options = {name: value for name, value in given.items() if value is not None}
-    model = ModelSpec.from_hf_config(args.model, **options)
-    return Layout(Config(model, tokens_per_block=args.tokens_per_block)).identity.hex()
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+    of_model, of_config = given("name", "revision", "dtype"), given("tokens_per_block")
+    if args.model is None or re.fullmatch(r"[0-9a-fA-F]{4,64}", args.model):
+        if stray := next(iter(of_model | of_config), None):
+            option = stray.replace("_", "-")
+            raise ConfigError(f"--{option} chooses no model by itself; add --model CONFIG_JSON")
+        return None if args.model is None else str(args.model).lower()
+    if not os.path.exists(os.path.expanduser(args.model)):  # noqa: PTH110, PTH111 (never raise)
+        raise ConfigError(
+            f"--model {args.model!r} is no file; give a config.json, or at least four digits of an "
+            "id that `stats` lists"
+        )
+    return Layout(
+        Config(ModelSpec.from_hf_config(args.model, **of_model), **of_config)
+    ).identity.hex()
 
 
 def _chosen(models: _Models, wanted: str | None) -> _Models:

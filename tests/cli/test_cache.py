@@ -124,3 +124,15 @@ def test_bad_input_is_explained(tmp_path, capsys):
             error = capsys.readouterr().err
             assert (message in error, "hunter" in error) == (True, False), error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--name", "a"], ["--revision", "1"], ["--tokens-per-block", "16"], ["--model", ""]],
+)
+def test_half_a_choice_of_model_clears_nothing(options, model, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reused(model("a"), {"disk_path": "disk", "disk_size": "4MiB"})
+    assert main(["cache", "clear", "disk", *options]) == 2
+    assert "--model" in capsys.readouterr().err
+    assert report(capsys, "stats", "disk")["pages"] == 10
