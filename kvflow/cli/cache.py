@@ -28,6 +28,7 @@ from kvflow.sizes import format_size
 from kvflow.stores import disk_index
 from kvflow.stores.deadlines import within
 from kvflow.stores.disk import LARGEST_SIZE, DiskStore
+from kvflow.stores.objects.buckets import Folder
 from kvflow.stores.selection import for_the_chain, store_at
 from kvflow.stores.staging import padded, pieces
 from kvflow.stores.store import Listed, Pages
@@ -70,12 +71,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _act(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
-    folder = None if "://" in args.store else Path(args.store).expanduser()
-    erase = getattr(args, "erase", False)
-    if folder is not None:
-        disk_index.check_is_store(folder)
-    elif erase:
-        raise ConfigError("--erase is for a disk tier; a server keeps its own copies and snapshots")
+    folder = _disk_folder(args.store)
+    if (erase := getattr(args, "erase", False)) and folder is None:
+        raise ConfigError(
+            "--erase is for a disk tier; leave it out to delete a shared store's pages"
+        )
     wanted = _model_id(args)
     async with contextlib.AsyncExitStack() as stack:
         store: Any = None
@@ -98,6 +98,22 @@ async def _act(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
         if erase and folder is not None:
             report["erased_bytes"] = _erase(folder, progress)
     return report
+
+
+def _disk_folder(store: str) -> Path | None:
+    """None for a URL. A folder must be a store already, since opening it would make it one."""
+    if "://" in store:
+        if store.strip().lower().startswith("file:") and not (root := Folder(store).root).is_dir():
+            hint = "leave out file://" if disk_index.is_store(root.parent) else "check its path"
+            raise StoreError(f"{str(root.parent)!r} is no shared folder; {hint}")
+        return None
+    if disk_index.is_store(folder := Path(os.path.expanduser(store))):  # noqa: PTH111
+        return folder
+    shown = "that" if "@" in store else repr(store)  # It may be a mistyped URL, with a password.
+    raise StoreError(
+        f"{shown} is no disk tier; give a manager's disk_path, or its remote_url, such as "
+        "valkey://HOST or file:///FOLDER"
+    )
 
 
 @contextlib.asynccontextmanager

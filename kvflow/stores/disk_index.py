@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflow._native import disk as native
-from kvflow.errors import StoreError
 from kvflow.stores.store import Listed
 
 _BLOCK = 4096
@@ -26,11 +25,8 @@ _RECORD = np.dtype(
 _INDEX, _PAGES = native.FILE_NAMES
 
 
-def check_is_store(folder: Path) -> None:
-    if not (folder / _INDEX).is_file():
-        raise StoreError(
-            f"{str(folder)!r} is no disk tier; give a manager's disk_path, or its remote_url"
-        )
+def is_store(folder: Path) -> bool:
+    return (folder / _INDEX).is_file()
 
 
 def listing(folder: Path) -> Iterator[Listed]:

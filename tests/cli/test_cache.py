@@ -112,6 +112,9 @@ def test_bad_input_is_explained(tmp_path, capsys):
     with servers.server(password="hunter2") as server:
         for arguments, message in [
             (["stats", str(tmp_path)], "is no disk tier"),
+            (["stats", f"file://{tmp_path}/mistyped"], "is no shared folder"),
+            (["stats", "valkey:/:hunter2@x"], "is no disk tier"),
+            (["stats", "~no such user/kv"], "is no disk tier"),
             (["stats", "ftp://hunter2@x"], "must start with"),
             (["clear", server.url, "--erase"], "is for a disk tier"),
             (["clear", server.url, "--model", "abcd"], "no model with the id"),
@@ -136,3 +139,11 @@ def test_half_a_choice_of_model_clears_nothing(options, model, tmp_path, capsys,
     assert main(["cache", "clear", "disk", *options]) == 2
     assert "--model" in capsys.readouterr().err
     assert report(capsys, "stats", "disk")["pages"] == 10
+
+
+def test_a_disk_tier_that_is_named_as_a_shared_folder_is_left_as_it_was(model, tmp_path, capsys):
+    settings = {"disk_path": tmp_path / "disk", "disk_size": "4MiB"}
+    reused(model("a"), settings)
+    assert main(["cache", "stats", f"file://{tmp_path}/disk"]) == 2
+    assert "leave out file://" in capsys.readouterr().err
+    assert reused(model("a"), settings) == 160

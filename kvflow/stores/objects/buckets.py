@@ -182,7 +182,7 @@ class Folder(Bucket):
         path = unquote(parsed.parts.path)
         if parsed.parts.netloc not in ("", "localhost") or not path.startswith("/") or "\0" in path:
             raise parsed.malformed("it needs three slashes, and then a whole path")
-        self._root = Path(path, _ROOT)
+        self.root = Path(path, _ROOT)
         self.size = parsed.size()
 
     def open(self) -> None:
@@ -191,10 +191,10 @@ class Folder(Bucket):
             self._make_root()
         except OSError as error:
             raise StoreError(
-                f"the folder {self._root.parent} cannot be used: {error.strerror}. Name another"
+                f"the folder {self.root.parent} cannot be used: {error.strerror}. Name another"
             ) from None
-        self._client = local_store(self._root)
-        if self.size > (total := shutil.disk_usage(self._root).total):
+        self._client = local_store(self.root)
+        if self.size > (total := shutil.disk_usage(self.root).total):
             log.warning("the folder's size exceeds its file system", total=format_size(total))
 
     def put(self, path: str, content: Any = b"") -> None:
@@ -202,54 +202,54 @@ class Folder(Bucket):
         if len(content) < _DIRECT_BYTES:
             super().put(path, content)
             return
-        staged = self._root / f"{path}#1"  # As obstore would name it, and so never lists it.
+        staged = self.root / f"{path}#1"  # As obstore would name it, and so never lists it.
         staged.parent.mkdir(parents=True, exist_ok=True)
         try:
             staged.write_bytes(content)
-            staged.rename(self._root / path)
+            staged.rename(self.root / path)
         finally:
             staged.unlink(missing_ok=True)
 
     def read_into(self, path: str, starts: list[int], targets: list[memoryview]) -> None:
-        with (self._root / path).open("rb") as file:
+        with (self.root / path).open("rb") as file:
             for start, target in zip(starts, targets, strict=True):
                 file.seek(start)
                 if file.readinto(target) != len(target):
                     raise EOFError
 
     def size_of(self, path: str) -> int:
-        return (self._root / path).stat().st_size
+        return (self.root / path).stat().st_size
 
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:  # obstore would stop at the first that another process has deleted.
-            (self._root / path).unlink(missing_ok=True)
+            (self.root / path).unlink(missing_ok=True)
 
     def capacity(self, used: int) -> int:
         self._make_root()
-        room = used + shutil.disk_usage(self._root).free
+        room = used + shutil.disk_usage(self.root).free
         return max(1, min(self.size, room * 19 // 20) if self.size else room // 2)
 
     def share_rank(self, path: str, rank: int) -> None:
         """The time of modification: a rank's milliseconds, and its depth as nanoseconds."""
         nanoseconds = (rank >> 20) * 10**6 + ((rank & 0xFFFFF) * 10**6 >> 20)
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            os.utime(self._root / path, ns=(nanoseconds, nanoseconds))
+            os.utime(self.root / path, ns=(nanoseconds, nanoseconds))
 
     def shared_rank(self, path: str) -> int:
         try:
-            milliseconds, rest = divmod((self._root / path).stat().st_mtime_ns, 10**6)
+            milliseconds, rest = divmod((self.root / path).stat().st_mtime_ns, 10**6)
         except FileNotFoundError:
             return 0
         return milliseconds << 20 | (rest << 20) // 10**6
 
     def tidy(self) -> None:
-        for staged in self._root.glob("packs/*/*#[0-9]*"):
+        for staged in self.root.glob("packs/*/*#[0-9]*"):
             with contextlib.suppress(FileNotFoundError):
                 if staged.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                     staged.unlink()
 
     def _make_root(self) -> None:
-        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
 
 
 def _obstore(module: str) -> Any:
