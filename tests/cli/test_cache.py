@@ -147,3 +147,12 @@ def test_a_disk_tier_that_is_named_as_a_shared_folder_is_left_as_it_was(model, t
     assert main(["cache", "stats", f"file://{tmp_path}/disk"]) == 2
     assert "leave out file://" in capsys.readouterr().err
     assert reused(model("a"), settings) == 160
+
+
+def test_pages_whose_sizes_the_server_will_not_tell_are_not_removed(model, capsys):
+    with servers.server() as server:
+        reused(model("a"), {"remote_url": server.url})
+        server.call("ACL", "SETUSER", "default", "-getrange")
+        assert main(["cache", "verify", server.url]) == 2
+        assert "GETRANGE" in capsys.readouterr().err
+        assert server.call("DBSIZE") == 10

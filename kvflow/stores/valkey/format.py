@@ -53,7 +53,7 @@ def agree(call: Callable[..., Any], namespace: bytes, tag: int, generation: int)
     """`call` blocks, and gives a refusal as an exception. `tag` is one of the server's own."""
     name = record_prefix_of(namespace).encode() + tag_text(tag)
     reply = call("GET", name)
-    if isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE"):
+    if _is_refusal(reply):
         return None
     if (recorded := _generation(reply)) >= generation:
         return recorded
@@ -86,6 +86,8 @@ def list_pages(
         heads = list(filter(None, map(_HEAD_NAME.fullmatch, names)))
         pages: dict[bytes, dict[bytes, int]] = {}
         sizes = call_all([("GETRANGE", head[0], 4, 11) for head in heads])
+        if any(map(_is_refusal, sizes)):  # A reader would take every page for damaged.
+            return False
         for head, field in zip(heads, sizes, strict=True):
             size = int.from_bytes(field, "little") if isinstance(field, bytes) else 0
             pages.setdefault(head[1], {})[head[2] + head[3]] = (
@@ -96,6 +98,10 @@ def list_pages(
             take(Listed(namespace.decode(), keys, np.fromiter(own.values(), np.uint64)))
         if cursor == b"0":
             return True
+
+
+def _is_refusal(reply: object) -> bool:
+    return isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE")
 
 
 def _generation(reply: object) -> int:

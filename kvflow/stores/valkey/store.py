@@ -185,7 +185,9 @@ class RemoteStore:
 
         results = await _outcomes([node.run("ask", job) for node in self._owners])
         if not results or any(result is not True for result in results):
-            raise StoreError("the remote tier cannot be listed: a server is down, or refuses SCAN")
+            raise StoreError(
+                "the remote tier cannot be listed: a server is down, or refuses SCAN or GETRANGE"
+            )
 
     def usage(self) -> StoreUsage:
         return StoreUsage(errors=self._errors)
