@@ -79,9 +79,14 @@ async def _act(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     wanted = _model_id(args)
     async with contextlib.AsyncExitStack() as stack:
         store: Any = None
-        if folder is None or args.action != "stats":
-            store = await stack.enter_async_context(_opened(folder, args.store))
+        unlisted = 0
+        if folder is None:
+            store = await stack.enter_async_context(_opened(None, args.store))
+        # A disk is listed first, because opening it drops what is plainly damaged.
         models = _chosen(await _list(folder, store, progress), wanted)
+        if folder is not None and args.action != "stats":
+            unlisted = disk_index.count_damaged_records(folder)
+            store = await stack.enter_async_context(_opened(folder, args.store))
         rows: list[dict[str, Any]] = [
             {"id": name} | _totals(batches) for name, batches in sorted(models.items())
         ]
@@ -94,7 +99,8 @@ async def _act(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
                 row["damaged"] = await _verify(store, models[row["id"]], progress)
         report = {"models": rows, "pages": sum(row["pages"] for row in rows), "bytes": total}
         if args.action == "verify":
-            report["damaged"] = sum(row["damaged"] for row in rows)
+            unlisted += getattr(getattr(store, "store", None), "damaged_values", 0)
+            report["damaged"] = unlisted + sum(row["damaged"] for row in rows)
         if erase and folder is not None:
             report["erased_bytes"] = _erase(folder, progress)
     return report
@@ -185,9 +191,9 @@ def _totals(batches: list[Listed]) -> dict[str, Any]:
 
 
 async def _verify(store: Any, batches: list[Listed], progress: Progress) -> int:
-    """A page that was evicted since the listing is not damaged."""
+    """How many are damaged. A shared store may also have evicted some since the listing."""
     task = progress.add_task(batches[0].namespace, total=_totals(batches)["bytes"])
-    errors, memory = store.usage().errors, np.zeros(0, np.uint8)
+    errors, unread, memory = store.usage().errors, 0, np.zeros(0, np.uint8)
     for batch in batches:
         for rows in pieces(batch.sizes):
             room = padded(batch.sizes[rows])
@@ -195,11 +201,11 @@ async def _verify(store: Any, batches: list[Listed], progress: Progress) -> int:
                 memory = np.frombuffer(mmap.mmap(-1, int(room.sum())), np.uint8)
             addresses = np.cumsum(room) - room + np.uint64(memory.ctypes.data)
             pages = Pages(batch.keys[rows], addresses, batch.sizes[rows])
-            await store.read(pages)
+            unread += int((~await store.read(pages)).sum())
             progress.advance(task, int(pages.sizes.sum()))
     if await store.agree(0) is None:
         raise StoreError("the store stopped answering. Check that it is up, and verify again")
-    return int(store.usage().errors - errors)
+    return int(store.usage().errors - errors) if store.traits.shared else unread
 
 
 async def _clear(store: Any, name: str, progress: Progress) -> None:

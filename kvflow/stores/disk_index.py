@@ -64,7 +64,19 @@ def erase_unused(folder: Path) -> Iterator[tuple[int, int]]:
         os.close(file)
 
 
+def count_damaged_records(folder: Path) -> int:
+    """A slot that is not in use is all zeros."""
+    return sum(
+        int(raw.reshape(len(intact), -1)[~intact].any(axis=1).sum())
+        for raw, intact in _slots(folder)
+    )
+
+
 def _records(folder: Path) -> Iterator[NDArray[Any]]:
+    return (raw.view(_RECORD)[intact] for raw, intact in _slots(folder))
+
+
+def _slots(folder: Path) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.bool_]]]:
     with (folder / _INDEX).open("rb") as file:
         file.seek(_BLOCK)
         while chunk := file.read(_BLOCKS_PER_CALL * _BLOCK):
@@ -74,4 +86,4 @@ def _records(folder: Path) -> Iterator[NDArray[Any]]:
             raw = blocks[:, : _BLOCK - _BLOCK % _RECORD.itemsize].flatten()
             intact = np.zeros(len(raw) // _RECORD.itemsize, np.bool_)
             native.find_intact(raw, intact)
-            yield raw.view(_RECORD)[intact]
+            yield raw, intact

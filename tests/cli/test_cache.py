@@ -156,3 +156,29 @@ def test_pages_whose_sizes_the_server_will_not_tell_are_not_removed(model, capsy
         assert main(["cache", "verify", server.url]) == 2
         assert "GETRANGE" in capsys.readouterr().err
         assert server.call("DBSIZE") == 10
+
+
+@pytest.mark.parametrize(
+    ("pattern", "start", "cut", "damaged"),
+    [
+        ("kvflow.pages", 4 * 4096, True, 7),
+        ("kvflow.index", 4100, False, 1),
+        ("kvflow-1/packs/*/*", 100, True, 10),
+        ("kvflow-1/packs/*/*", 10 * 4104, False, 10),
+    ],
+)
+def test_verify_counts_damage_that_no_read_meets(
+    pattern, start, cut, damaged, model, tmp_path, capsys
+):
+    folder = tmp_path / "store"
+    if "packs" in pattern:
+        pytest.importorskip("obstore")
+        reused(model("a"), {"remote_url": (store := f"file://{folder}")})
+    else:
+        reused(model("a"), {"disk_path": (store := str(folder)), "disk_size": "4MiB"})
+    (path,) = folder.glob(pattern)
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.truncate() if cut else file.write(b"damage")
+    assert report(capsys, "verify", store, code=1)["damaged"] == damaged
+    assert report(capsys, "verify", store)["pages"] == 10 - damaged

@@ -38,6 +38,8 @@ class Catalog:
     def __init__(self, bucket: Bucket) -> None:
         self.used = 0
         self.capacity = bucket.size
+        self.damaged: dict[str, int] = {}
+        """The damaged packs that were removed, and how many values each had."""
         self._bucket = bucket
         self._lock = threading.Lock()
         self._packs: dict[str, Pack] = {}
@@ -127,7 +129,7 @@ class Catalog:
                 raise
             return None
         if (table := pack.decode(bytes(tail))) is None:
-            _report_damage()
+            self._report_damage(pack)
             self.remove([pack])
         return table
 
@@ -141,7 +143,7 @@ class Catalog:
         if size == pack.size and not pack.expired:
             return True
         if size != pack.size:
-            _report_damage()
+            self._report_damage(pack)
         self.remove([pack])
         return False
 
@@ -250,6 +252,6 @@ class Catalog:
         self._unread[pack.namespace].pop(pack, None)
         self._news_of[pack.namespace].pop(pack, None)
 
-
-def _report_damage() -> None:
-    log.warning("a damaged pack is removed from the remote store")
+    def _report_damage(self, pack: Pack) -> None:
+        self.damaged[pack.path] = pack.count
+        log.warning("a damaged pack is removed from the remote store")

@@ -43,6 +43,11 @@ class PackStore(Store):
     def used_bytes(self) -> int:  # type: ignore[override]
         return self._catalog.used
 
+    @property
+    def damaged_values(self) -> int:
+        """Those of the packs that it has removed, which no read ever met."""
+        return sum(self._catalog.damaged.copy().values())
+
     def open(self) -> None:
         self._bucket.open()
         self._upkeep = Upkeep(self._bucket, self._catalog, self._timeout)
