@@ -83,7 +83,14 @@ async def _act(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
         if folder is None:
             store = await stack.enter_async_context(_opened(None, args.store))
         # A disk is listed first, because opening it drops what is plainly damaged.
-        models = _chosen(await _list(folder, store, progress), wanted)
+        models = await _list(folder, store, progress)
+        if args.action == "clear" and folder is None and _is_whole_id(args.model):
+            # Workers may hold pages that the store has lost, and would write them again.
+            name = args.model[:32].lower()
+            models.setdefault(
+                name, [Listed(name, np.zeros((0, 32), np.uint8), np.zeros(0, np.uint64))]
+            )
+        models = _chosen(models, wanted)
         if folder is not None and args.action != "stats":
             unlisted = disk_index.count_damaged_records(folder)
             store = await stack.enter_async_context(_opened(folder, args.store))
@@ -156,6 +163,10 @@ def _model_id(args: argparse.Namespace) -> str | None:
     return Layout(
         Config(ModelSpec.from_hf_config(args.model, **of_model), **of_config)
     ).identity.hex()
+
+
+def _is_whole_id(model: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-fA-F]{32,64}", model or ""))
 
 
 def _chosen(models: _Models, wanted: str | None) -> _Models:

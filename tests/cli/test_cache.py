@@ -182,3 +182,14 @@ def test_verify_counts_damage_that_no_read_meets(
         file.truncate() if cut else file.write(b"damage")
     assert report(capsys, "verify", store, code=1)["damaged"] == damaged
     assert report(capsys, "verify", store)["pages"] == 10 - damaged
+
+
+async def test_a_model_that_the_server_has_lost_is_cleared_by_its_whole_id(model, capsys):
+    with servers.server() as server:
+        async with manager_of(model("a"), {"remote_url": server.url}) as manager:
+            await FakeEngine(manager).serve(PROMPT)
+            await manager.settle()
+            (row,) = (await asyncio.to_thread(report, capsys, "stats", server.url))["models"]
+            server.call("FLUSHALL")
+            await asyncio.to_thread(report, capsys, "clear", server.url, "--model", row["id"])
+            assert await manager.probe(PROMPT) == 0
