@@ -158,7 +158,8 @@ class Store(abc.ABC):
 
 def scanned(store: Store, prefix: str) -> Iterator[StoreBatch]:
     """What `scan` lists, in batches that have `sizes`."""
-    values = iter(store.scan(prefix))
+    # Whatever is listed may be deleted, the generations too, so the prefix is not taken on trust.
+    values = (value for value in store.scan(prefix) if value[0].startswith(prefix))
     while chunk := sorted(itertools.islice(values, _NAMES_PER_CALL)):
         for namespace, group in itertools.groupby(chunk, lambda value: value[0][:-65]):
             names, sizes = zip(*group, strict=True)

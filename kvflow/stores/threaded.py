@@ -17,11 +17,12 @@ from kvflow._native.disk import SEAL_BYTES
 from kvflow.errors import KVFlowError, StoreError
 from kvflow.stores import custom
 from kvflow.stores.custom import StoreBatch
-from kvflow.stores.store import Keys, Listed, Mask, Numbers, Pages, StoreUsage, Traits
+from kvflow.stores.store import GENERATIONS, Keys, Listed, Mask, Numbers, Pages, StoreUsage, Traits
 from kvflow.stores.threads import Opening, Workers, in_own_thread
 
 _SMALLEST_MEMORY = 32 << 20  # Untouched, it costs nothing, and its address then seldom changes.
 _MOST_WAITING_TOUCHES = 64
+_MOST_RISES = 4
 
 
 @attrs.define
@@ -183,6 +184,14 @@ class ThreadedStore:
             return bool(self.store.claim(self._batch(key)))
 
     def _agree(self, namespace: str, generation: int) -> int:
-        is_new = generation > self._generations.get(namespace, 0)
-        with self._use.recording if is_new else contextlib.nullcontext():
-            return int(self.store.agree(namespace, generation))
+        """A later generation empties every manager's memory, so it must be given twice."""
+        for _ in range(_MOST_RISES):
+            is_new = generation > self._generations.get(namespace, 0)
+            with self._use.recording if is_new else contextlib.nullcontext():
+                recorded = int(self.store.agree(namespace, generation))
+            if recorded == generation:
+                return recorded
+            if not generation < recorded < GENERATIONS:
+                break
+            generation = recorded
+        raise ValueError("the store does not keep the generation that it is told")

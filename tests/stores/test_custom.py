@@ -192,3 +192,22 @@ def test_a_record_that_cannot_be_read_is_not_taken_for_none():
             store.agree(namespace, generation)
     now = time.time_ns() // 1000
     assert store.agree(namespace, now) == now
+
+
+@pytest.mark.parametrize("agree", [lambda *_: 0, lambda self, namespace, told: told + 1])
+async def test_a_careless_generation_neither_hides_a_clear_nor_stalls_a_request(agree):
+    store = type("Careless", (DictStore,), {"agree": agree})()
+    async with asyncio.timeout(20), manager_of(store) as manager:
+        await FakeEngine(manager).serve(PROMPT)
+        assert await manager.probe(PROMPT) == 160
+        with pytest.raises(kvflow.StoreError, match="do not know of this clear"):
+            await manager.clear()
+
+
+async def test_a_scan_that_ignores_its_prefix_costs_nothing_else():
+    store = type("Careless", (DictStore,), {"scan": lambda self, _: DictStore.scan(self, "")})()
+    store.values[other := f"{'0' * 32}/{'0' * 64}"] = b"another model's"
+    await reused(store)
+    async with manager_of(store) as manager:
+        await manager.clear()
+    assert {name.partition("/")[0] for name in store.values} == {other[:32], "generations"}
