@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -54,7 +55,7 @@ def _folder(path: Any) -> Path | None:
         raise ConfigError(f"disk_path {path!r} cannot be resolved; give its full path") from None
 
 
-def _stores(stores: Any) -> tuple[Any, ...]:
+def checked_stores(stores: Any) -> tuple[Any, ...]:
     if isinstance(stores, str) or not isinstance(stores, Sequence):
         raise ConfigError(f"stores must be a list of kvflow.Store, not a {type(stores).__name__}")
     taken = {"device", "host", "disk", "remote"}
@@ -68,6 +69,12 @@ def _stores(stores: Any) -> tuple[Any, ...]:
             )
         if not isinstance(threads, int) or not 1 <= threads <= 1024:
             raise ConfigError(f"a store's threads must be from 1 to 1,024, not {threads!r}")
+        for method in ("contains", "read", "write", "delete", "open", "close"):
+            if inspect.iscoroutinefunction(getattr(store, method, None)):
+                raise ConfigError(
+                    f"a store's {method} cannot be async; use a blocking client, since it is "
+                    "called on a thread"
+                )
         taken.add(name)
     return tuple(stores)
 
@@ -95,7 +102,7 @@ class Config:
     disk_path: Path | None = attrs.field(default=None, converter=_folder)
     disk_size: int = _size_field(0)
     remote_url: str | None = attrs.field(default=None, repr=False)  # It may hold a password.
-    stores: Sequence[Any] = attrs.field(default=(), converter=_stores)
+    stores: Sequence[Any] = attrs.field(default=(), converter=checked_stores)
     tokens_per_block: int = count_field(1, 2**15, default=16)
     max_chunk_tokens: int = count_field(1, default=8192)
     draft_tokens: int = count_field(0, 2**16, default=0)

@@ -34,6 +34,10 @@ class _Use:
     claiming: threading.Lock = attrs.Factory(threading.Lock)
     recording: threading.Lock = attrs.Factory(threading.Lock)
 
+    def __reduce__(self) -> tuple[type[_Use], tuple[()]]:
+        """It rides on the store, which may be sent to another process. Nobody uses it there yet."""
+        return _Use, ()
+
 
 class ThreadedStore:
     def __init__(self, store: custom.Store) -> None:

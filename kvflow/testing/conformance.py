@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from kvflow.config import checked_stores
+from kvflow.errors import ConfigError
 from kvflow.stores import custom
 from kvflow.stores.deadlines import within
 from kvflow.stores.selection import for_the_chain, store_at
@@ -28,10 +30,15 @@ async def check_store(store: str | Callable[[], Any]) -> None:
     Give a `remote_url`, or a function that makes a `kvflow.Store`; if that is `shared`, all that
     it makes must reach the same values. Up to 32 MiB are written, under namespaces of their own.
     """
+    if not (isinstance(store, str) or callable(store)):
+        raise ConfigError("check_store makes several stores; give it a function, or a remote_url")
 
     @contextlib.asynccontextmanager
     async def opened(namespace: bytes) -> AsyncIterator[Store]:
-        one = adapted(for_the_chain(store_at(store, 20.0) if isinstance(store, str) else store()))
+        made = store_at(store, 20.0) if isinstance(store, str) else store()
+        if isinstance(made, custom.Store) and not isinstance(store, str):
+            checked_stores([made])
+        one = adapted(for_the_chain(made))
         try:
             await one.open(namespace)
             yield one
@@ -47,6 +54,8 @@ async def check_store(store: str | Callable[[], Any]) -> None:
     for check in _CHECKS:
         try:
             await within(_SECONDS_PER_CHECK, lambda: run(check))  # noqa: B023 (awaited at once)
+        except ConfigError:
+            raise
         except Exception as error:
             cause = str(error) if isinstance(error, AssertionError) else repr(error)
             raise AssertionError(f'the store breaks "{check.__doc__}": {cause}') from error

@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import pickle
 import random
 import threading
 import time
@@ -211,3 +212,23 @@ async def test_a_scan_that_ignores_its_prefix_costs_nothing_else():
     async with manager_of(store) as manager:
         await manager.clear()
     assert {name.partition("/")[0] for name in store.values} == {other[:32], "generations"}
+
+
+async def _async_write(self, batch):
+    pass
+
+
+@pytest.mark.parametrize("fault", [{"write": _async_write}, {"threads": 0}, {"name": "host"}])
+async def test_the_suite_refuses_at_once_what_a_manager_would(fault):
+    kind = type("Unusable", (DictStore,), fault)
+    with pytest.raises(kvflow.ConfigError, match=next(iter(fault))):
+        manager_of(kind())
+    with pytest.raises(kvflow.ConfigError, match=next(iter(fault))):
+        await check_store(kind)
+    with pytest.raises(kvflow.ConfigError, match="give it a function"):
+        await check_store(kind())
+
+
+async def test_a_store_that_has_been_used_can_be_sent_to_another_process():
+    await reused(store := DictStore())
+    assert await reused(pickle.loads(pickle.dumps(store))) == 160
