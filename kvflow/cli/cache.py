@@ -30,7 +30,7 @@ from kvflow.stores.deadlines import within
 from kvflow.stores.disk import LARGEST_SIZE, DiskStore
 from kvflow.stores.objects.buckets import Folder
 from kvflow.stores.selection import for_the_chain, store_at
-from kvflow.stores.staging import padded, pieces
+from kvflow.stores.staging import keeping, padded, pieces
 from kvflow.stores.store import Listed, Pages
 
 _ACTIONS = {
@@ -212,7 +212,7 @@ async def _verify(store: Any, batches: list[Listed], progress: Progress) -> int:
                 memory = np.frombuffer(mmap.mmap(-1, int(room.sum())), np.uint8)
             addresses = np.cumsum(room) - room + np.uint64(memory.ctypes.data)
             pages = Pages(batch.keys[rows], addresses, batch.sizes[rows])
-            unread += int((~await store.read(pages)).sum())
+            unread += int((~await keeping(memory, store.read(pages))).sum())
             progress.advance(task, int(pages.sizes.sum()))
     if await store.agree(0) is None:
         raise StoreError("the store stopped answering. Check that it is up, and verify again")

@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import bisect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import attrs
 import numpy as np
 
 from kvflow.stores.deadlines import Deadlines
-from kvflow.stores.store import ALIGNMENT, MemoryPages, Numbers, Pages
+from kvflow.stores.store import ALIGNMENT, Mask, MemoryPages, Numbers, Pages
 
 _PIECE_BYTES = 8 << 20  # Each piece costs the event loop about as much, whatever its size.
 _PIECE_PAGES = 256
 _PIECES = 8
+
+_kept_for_good: list[object] = []
 
 
 def padded(sizes: Numbers) -> Numbers:
@@ -48,6 +50,15 @@ def pieces(
         stop = min(max(fitting, start + 1), start + most_pages)
         yield slice(start, stop)
         start = stop
+
+
+async def keeping(memory: object, call: Awaitable[Mask]) -> Mask:
+    """Await a store's read or write outside staging. If that is cancelled, its I/O may go on."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        _kept_for_good.append(memory)
+        raise
 
 
 @attrs.define(eq=False)

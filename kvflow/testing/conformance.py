@@ -16,7 +16,7 @@ from kvflow.errors import ConfigError
 from kvflow.stores import custom
 from kvflow.stores.deadlines import within
 from kvflow.stores.selection import for_the_chain, store_at
-from kvflow.stores.staging import padded
+from kvflow.stores.staging import keeping, padded
 from kvflow.stores.store import GENERATIONS, Pages, Store, adapted
 
 _SECONDS_PER_CHECK = 60.0
@@ -75,7 +75,8 @@ class _Sample:
 
     async def write(self, store: Store, rows: slice = slice(None), *, pinned: bool = False) -> None:
         pages = self._pages(self._content)[rows]
-        written = await store.write(pages, np.ones(len(pages), np.uint64), pinned=pinned)
+        ranks = np.ones(len(pages), np.uint64)
+        written = await keeping(self._content, store.write(pages, ranks, pinned=pinned))
         _expect(written.all(), "a write is refused")
 
     async def expect(self, store: Store, wanted: Any, rows: slice = slice(None)) -> None:
@@ -84,7 +85,7 @@ class _Sample:
         pages = self._pages(memory)[rows]
         for call, found in [
             ("contains", await store.contains(pages.keys)),
-            ("read", await store.read(pages)),
+            ("read", await keeping(memory, store.read(pages))),
         ]:
             _expect(not (~found & wanted).any(), f"{call} misses a value, or gives a damaged one")
             _expect((found == wanted).all(), f"{call} finds a value that should be absent")

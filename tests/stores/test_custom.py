@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import pickle
 import random
 import threading
@@ -232,3 +233,25 @@ async def test_the_suite_refuses_at_once_what_a_manager_would(fault):
 async def test_a_store_that_has_been_used_can_be_sent_to_another_process():
     await reused(store := DictStore())
     assert await reused(pickle.loads(pickle.dumps(store))) == 160
+
+
+async def test_a_read_that_outlasts_the_suite_still_has_its_memory():
+    reading, given_up, readers = threading.Event(), threading.Event(), []
+
+    class Slow(DictStore):
+        def read(self, batch):
+            if self.values:
+                readers.append(threading.current_thread())
+                reading.set()
+                given_up.wait()
+            super().read(batch)
+
+    checking = asyncio.create_task(check_store(Slow))
+    await asyncio.to_thread(reading.wait)
+    checking.cancel()
+    await asyncio.wait([checking])
+    del checking
+    gc.collect()
+    given_up.set()
+    await asyncio.to_thread(readers[0].join, 20)  # Without that memory, the process ends here.
+    assert not readers[0].is_alive()
