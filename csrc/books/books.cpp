@@ -31,6 +31,7 @@ void Books::release(Sequence& sequence) {
 
 void Books::finish(Ticket ticket, bool succeeded) {
   transfers.finish(ticket, succeeded);
+  pages.policy->copies_ended();
   allocator.write_dirty();
 }
 

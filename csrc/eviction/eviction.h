@@ -35,6 +35,7 @@ class Eviction final : public EvictionPolicy {
     expectations_.stop_waiting(sequence);
     ranking.quotas.enforce();
   }
+  void copies_ended() override { ranking.quotas.enforce_on_host(); }
 
   void set_disk_bytes(int64_t bytes) override;
   float block_lag(const Sequence& sequence, int block) const override {

@@ -65,6 +65,10 @@ void Quotas::enforce() {
     pages_.demote(id);
     if (pages_[id].stage[kDevice] == Stage::kClean) pages_.evict(id, kDevice);
   }
+  enforce_on_host();
+}
+
+void Quotas::enforce_on_host() {
   for (PageId id; (id = surplus(kHost)) != kNoPage;) pages_.evict(id, kHost);
 }
 

@@ -31,6 +31,7 @@ class Quotas {
   PageId surplus(Tier tier);
   // Sends every such page on its way.
   void enforce();
+  void enforce_on_host();
 
  private:
   struct Account {

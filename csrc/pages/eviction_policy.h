@@ -34,6 +34,7 @@ class EvictionPolicy {
   virtual void went_stale(const Sequence& sequence, int group, BlockRange blocks) = 0;
   virtual void leaving(Sequence& sequence) = 0;       // The device.
   virtual void closed(const Sequence& sequence) = 0;  // It may evict.
+  virtual void copies_ended() = 0;                    // It may evict from the host.
 
   // The disk ranks by time of use, less a lag in seconds, which never falls along a request.
   virtual void set_disk_bytes(int64_t bytes) = 0;

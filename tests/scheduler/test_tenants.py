@@ -7,7 +7,7 @@ from serving import MODELS, PAGE, POLICIES, config, prompt, serving
 
 import kvflow
 from kvflow.runtime.tenants import MAX_TENANTS, OTHERS, Tenants
-from kvflow.testing import checked_manager
+from kvflow.testing import ControlledDevice, checked_manager
 
 
 async def cache(manager, tokens, **options):
@@ -120,6 +120,21 @@ async def test_a_cached_quota_bounds_each_tier_and_keeps_the_latest(host_pages):
         )
         manager.set_quota("a", cached=0)
         assert manager.stats().tenants["a"].cached_bytes == 0
+
+
+async def test_the_host_s_quota_holds_once_late_copies_have_landed():
+    device = ControlledDevice()
+    async with checked_manager(config(40, host_pages=40, device=device)) as manager:
+        manager.set_quota("a", cached=2 * PAGE, host_cached=4 * PAGE)
+        await cache(manager, tokens := prompt(0, 320), tenant="a")
+        device.hold("device_to_host")
+        async with manager.request([1], tenant="b") as held:  # It sets the copies going.
+            await held.reserve(1)
+        device.release()
+        await manager.settle()
+        figures = manager.stats().tenants["a"]
+        assert (figures.cached_bytes, figures.host_cached_bytes) == (2 * PAGE, 4 * PAGE)
+        assert await manager.probe(tokens) >= 64
 
 
 async def test_a_quota_does_not_take_a_prefix_that_another_has_built_on():
