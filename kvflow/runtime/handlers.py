@@ -66,11 +66,12 @@ class Handlers:
         self._tasks.run(self._transit(request, "resume"))
 
     def complete_prompt(self, request: Request) -> None:
-        """Its handler never waits, and only under a window does it free any room."""
+        """Its handler never waits. One in line may fit now, by sharing this prompt's pages."""
         if request.state is _PREFILL and not request.pending:
             self._tasks.run(TRIGGERS["prompt_committed"](request, self))
-            if self._has_window or self._progress.watchers:
-                self._progress.advance()
+            progress = self._progress
+            if self._admission.line.ranks or progress.watchers or progress.changed.awaited:
+                progress.advance()
 
     def end(self, request: Request, event: str, error: KVFlowError | None = None) -> None:
         """Finish, fail or cancel. The state is draining or released when this returns."""

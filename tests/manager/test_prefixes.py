@@ -319,3 +319,14 @@ async def test_a_fork_does_not_publish_pages_that_its_parent_has_yet_to_receive(
         async with manager.request(CACHED[:40], prefilled=True) as parent:
             (await parent.fork()).cancel()
         assert await manager.probe(CACHED) == 0
+
+
+async def test_one_in_line_is_admitted_once_the_prompt_that_it_can_share_is_committed():
+    tokens = prompt(1, 65)
+    async with rig(pages=6) as (manager, engine), manager.request(tokens) as first:
+        waiting = asyncio.create_task(manager.acquire(tokens))
+        await asyncio.sleep(0)
+        assert manager.stats().waiting == 1
+        await engine.feed(first, tokens)
+        async with await asyncio.wait_for(waiting, 5) as second:
+            assert second.reused_tokens == 64
