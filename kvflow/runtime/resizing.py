@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
+
 import anyio
 
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OutOfPagesError
@@ -116,28 +118,33 @@ class Resizer:
     async def _vacate(self, tier: int, timeout: float, null_page_too: bool = False) -> None:
         """A running request's pages cannot move, since its table names them. So this waits."""
         move_requests = self._clear_device if tier == DEVICE else self._clear_host
-        with anyio.move_on_after(timeout):
-            sliced = False
-            while not (gone := self._room.books.vacate_end(tier, self.pages_per_turn)):
-                moved = self._copies.flush() or (gone is not None and move_requests())
+        deadline, sliced = anyio.current_time() + timeout, False
+
+        async def wait_for(change: Awaitable[None]) -> None:
+            with anyio.CancelScope(deadline=deadline):
+                return await change
+            raise OutOfPagesError(
+                f"requests still held the memory to give up after {timeout:g} s, so nothing has "
+                "changed; suspend or release them, give suspended ones room in a lower tier, or "
+                "give a longer timeout"
+            )
+
+        while not (gone := self._room.books.vacate_end(tier, self.pages_per_turn)):
+            moved = self._copies.flush() or (gone is not None and move_requests())
+            if gone is None:  # The next slice waits for nobody, so it has no deadline.
+                await anyio.sleep(PAUSE_SECONDS)
+            elif not moved:
                 # After a look that took several turns, the change to wait for may have passed.
-                if gone is None or sliced:
-                    await anyio.sleep(PAUSE_SECONDS)
-                elif not moved:
-                    await self._progress.changed.wait()
-                sliced = gone is None
-                self._gate.check_open()
-            self._progress.advance()  # The last look may have queued writes too.
-            # A pass of padding alone holds no page, and unmapping does not wait for it.
-            if null_page_too and (ticket := self._copies.fence(self._room.config.stream)):
-                await self._copies.end_of(ticket).wait()
-                self._gate.check_open()
-            return
-        raise OutOfPagesError(
-            f"requests still held the memory to give up after {timeout:g} s, so nothing has "
-            "changed; suspend or release them, give suspended ones room in a lower tier, or give a "
-            "longer timeout"
-        )
+                await wait_for(
+                    anyio.sleep(PAUSE_SECONDS) if sliced else self._progress.changed.wait()
+                )
+            sliced = gone is None
+            self._gate.check_open()
+        self._progress.advance()  # The last look may have queued writes too.
+        # A pass of padding alone holds no page, and unmapping does not wait for it.
+        if null_page_too and (ticket := self._copies.fence(self._room.config.stream)):
+            await wait_for(self._copies.end_of(ticket).wait())
+            self._gate.check_open()
 
     def _clear_device(self) -> bool:
         """Start to move suspended requests out of the way. Returns whether any has gone."""

@@ -333,3 +333,27 @@ async def test_shrinking_waits_for_the_requests_in_the_way_or_changes_nothing():
         await last.release_resources()
         await shrink
         assert (manager.total_pages(), await engine.serve(prompt(1, 128))) == ({"full": 8}, 127)
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"), [("resize", ["device", "100 tokens"]), ("sleep", [])]
+)
+async def test_only_waiting_for_requests_can_time_out_however_large_the_cache(call, arguments):
+    tokens = prompt(1, 30_000)
+    async with rig(block=1, pages=40_000, device="meta") as (manager, _):
+        async with manager.request(tokens) as cache:
+            await cache.reserve(len(tokens))
+            await cache.commit(tokens)
+        await getattr(manager, call)(*arguments, timeout=0)
+        assert manager.stats().tiers["device"].pages <= 100
+
+
+async def test_a_shrink_that_takes_many_turns_still_times_out_behind_a_request():
+    async with rig(block=1, pages=40_000, device="meta") as (manager, _):
+        async with manager.request(tokens := prompt(1, 30_000)) as cache:
+            await cache.reserve(len(tokens))
+            await cache.commit(tokens)
+        async with manager.request(prompt(2, 10)) as cache:
+            await cache.reserve(10)
+            with pytest.raises(kvflow.OutOfPagesError, match="still held"):
+                await asyncio.wait_for(manager.resize("device", "100 tokens", timeout=0.01), 20)
