@@ -120,7 +120,7 @@ void Steps::check_commit(Rows rows, size_t row, int count, const Token* tokens) 
 // Returns whether this completes its prompt.
 bool Steps::commit_row(Sequence& sequence, int count, const Token* tokens) {
   const int start = sequence.committed, end = start + count;
-  if (tokens && end > sequence.known() && !sequence.dummy)
+  if (tokens && count && end > sequence.known() && !sequence.dummy)
     sequence.tokens.insert(sequence.tokens.end(), tokens + (sequence.known() - start),
                            tokens + count);
   sequence.state_exact = end == sequence.reserved && (count || sequence.state_exact);

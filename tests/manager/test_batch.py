@@ -115,6 +115,22 @@ async def test_a_step_can_start_before_the_last_ones_tokens_are_known(device_nam
         assert [await engine.serve(row) for row in rows] == [15, 32]
 
 
+async def test_a_row_that_commits_nothing_does_not_take_its_neighbours_token_for_a_late_one():
+    async with rig(block=4) as (manager, engine):
+        caches, (first, late) = await prefilled(manager, engine, [3, 3])
+        alone, both = manager.batch(caches[1:]), manager.batch(caches)
+        await alone.reserve(1)
+        engine.forward_batch(alone, [[*late, 6]])
+        pending = await alone.advance()
+        await caches[0].reserve(1)
+        engine.forward(caches[0], [*first, 5])
+        await both.commit([5], counts=[1, 0])
+        await caches[1].commit([])
+        pending.supply([6])
+        await release(caches)
+        assert [await engine.serve([*late, token, 0]) for token in (5, 6)] == [3, 4]
+
+
 async def test_a_row_that_ends_during_a_step_is_skipped_and_then_refused():
     async with rig() as (manager, engine):
         caches, rows = await prefilled(manager, engine, [5, 6, 7])
