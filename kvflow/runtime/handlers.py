@@ -49,7 +49,7 @@ class Handlers:
         self._placements, self._arrivals, self._admission = placements, arrivals, admission
         self._spill, self._copies, self._offload, self._totals = spill, copies, offload, totals
         self._tasks, self._clock, self._progress = tasks, clock, progress
-        self._sweeping = False
+        self._device_stopped = False
         self.bring_in, arrivals.on_loss = arrivals.bring_in, self.end
         gate.on_shut.append(self._end_all)
 
@@ -93,9 +93,9 @@ class Handlers:
             self.end(request, event, error)
         self._progress.advance()
 
-    def sweep(self) -> None:
+    def release_all(self) -> None:
         """The device has stopped, so those still draining have nothing left to wait for."""
-        self._sweeping = True
+        self._device_stopped = True
         for request in list(self._placements):
             self._tasks.run(self._drain(request, None))
 
@@ -192,7 +192,7 @@ class Handlers:
     async def release_resources(self, request: Request) -> None:
         """Await its own transfers and forward passes, then give everything back."""
         sequence = request.sequence
-        if self._books.busy(sequence) and not self._sweeping:
+        if self._books.busy(sequence) and not self._device_stopped:
             self._spill.expect(request)
             request.notify()
             self._progress.advance()

@@ -89,7 +89,7 @@ class Lifetime:
 
     async def _live(self, opened: asyncio.Future[None]) -> None:
         stack = contextlib.AsyncExitStack()
-        stack.callback(self._handlers.sweep)
+        stack.callback(self._handlers.release_all)
         try:
             with self._unhurried:
                 await self._open(stack)
