@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 BLOCK = 32
-BLOCKS = 24
+BLOCKS = 22  # Two long requests leave too few for the prompt of a preempted third.
 PROMPT_TOKENS = 5 * BLOCK + 7
 
 

@@ -1,6 +1,7 @@
 """The connector under vLLM's real scheduler and KV cache manager, with no model."""
 
 import contextlib
+import itertools
 import json
 import random
 
@@ -133,6 +134,15 @@ def test_damaged_pages_are_computed_again(start, disk, tmp_path):
         assert engine.run(prompt(0)) == 0
         forget(engine)
         assert engine.run(prompt(0)) == 192
+
+
+def test_a_preempted_request_resumes_from_the_host(model):
+    with running(model, ["full"], blocks=24) as engine:
+        first, second = engine.add(prompt(0, 130), 200), engine.add(prompt(1, 130), 100)
+        engine.settle()
+        assert (first.num_preemptions, second.num_preemptions) == (0, 1)
+        starts = [start for _, start in engine.starts[second.request_id]]
+        assert [now for before, now in itertools.pairwise(starts) if now < before] == [128]
 
 
 def test_preemptions_and_aborts_in_small_tiers_leave_the_kv_right(start, disk):
