@@ -240,8 +240,8 @@ def sleep_that_does_not_wait(plant):
     """It starts to move the pages, and unmaps them at once."""
 
     @plant(core.Books, "vacate_end")
-    def _(vacate_end, books, tier):
-        return vacate_end(books, tier) or (tier == DEVICE and not any(books.promised()))
+    def _(vacate_end, books, tier, most):
+        return vacate_end(books, tier, most) or (tier == DEVICE and not any(books.promised()))
 
 
 def sleep_that_keeps_its_memory(plant):
