@@ -47,6 +47,12 @@ def test_the_table_is_measured_and_drawn(figures, trace, tmp_path):
     assert "Memory per cached block" in (tmp_path / "chart.svg").read_text()
 
 
+def test_requests_arrive_and_finish_in_whole_steps(figures):
+    table = figures("whole_step.py")
+    assert table["Answers of 256 tokens: rows in a step"] == {"kvflow": 4}
+    assert table["Answers of 256 tokens: arrivals in a step"]["kvflow"] > 0.25
+
+
 def test_each_tier_serves_the_hits_that_are_charged_to_it(figures):
     tiers = figures("bookkeeping_features.py")["tiers"]
     for tier in ("device", "host", "disk"):

@@ -24,6 +24,7 @@ import numpy as np
 
 DRIVERS = {"kvflow": "bookkeeping_kvflow", "SGLang": "peer_sglang", "vLLM": "peer_vllm"}
 HIT_RATE = "Trace, prompt tokens reused (%)"
+COST_UNITS = ("(µs)", "(ms)", "(B)")
 LONG, SHORT, DECODE_PROMPT = 8192, 256, 1024
 # No usage reports, no search for the machine's address, and no idle threads that spin.
 ENVIRONMENT = {
@@ -90,8 +91,8 @@ async def measure(opened, trace_prompts, tiny):
     return figures | {"Memory per cached block (B)": memory}
 
 
-def in_new_process(name, python, arguments):
-    command = [python, __file__, "--child", name, *arguments]
+def in_new_process(script, name, python, arguments):
+    command = [python, script, "--child", name, *arguments]
     try:
         child = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True)
     except OSError as error:
@@ -101,15 +102,15 @@ def in_new_process(name, python, arguments):
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def one_run(pythons, arguments):
+def one_run(script, pythons, arguments):
     """Leads are taken within a run, whose figures met the same load."""
     table = {}
     for name, python in pythons.items():
-        for row, figure in in_new_process(name, python, arguments).items():
+        for row, figure in in_new_process(script, name, python, arguments).items():
             table.setdefault(row, {})[name] = figure
     for row, cells in table.items():
         ours, *peers = cells.values()
-        if peers and row != HIT_RATE:
+        if peers and row.endswith(COST_UNITS):
             cells["Lead"] = min(peers) / ours
     return table
 
@@ -138,8 +139,8 @@ def main():
             path = Path(folder, "prompts")
             write_prompts(options.trace, 20 if options.tiny else 2000, path)
             arguments += ["--child-prompts", path]
-        table = method.medians([one_run(pythons, arguments) for _ in range(options.runs)])
-    method.print_table("Cost", table)
+        runs = [one_run(__file__, pythons, arguments) for _ in range(options.runs)]
+    method.print_table("Cost", table := method.medians(runs))
     method.save(options.json, table)
 
 

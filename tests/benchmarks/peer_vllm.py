@@ -20,19 +20,21 @@ HASHER = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
 SAMPLING = SamplingParams(max_tokens=MAX_LENGTH)
 
 
+def cache_config(capacity):
+    attention = AttentionSpec(block_size=BLOCK, num_kv_heads=8, head_size=128, dtype=torch.float16)
+    group = KVCacheGroup(
+        kv_cache_specs={"attention": attention},
+        manager_config=ManagerConfig(FullAttentionManager, FullAttentionManager.Params()),
+        block_size=BLOCK,
+    )
+    with_null_block = capacity // BLOCK + 1
+    return KVCacheConfig(num_blocks=with_null_block, kv_cache_tensors=[], kv_cache_groups=[group])
+
+
 class Driver:
     def __init__(self, capacity):
-        attention = AttentionSpec(
-            block_size=BLOCK, num_kv_heads=8, head_size=128, dtype=torch.float16
-        )
-        group = KVCacheGroup(
-            kv_cache_specs={"attention": attention},
-            manager_config=ManagerConfig(FullAttentionManager, FullAttentionManager.Params()),
-            block_size=BLOCK,
-        )
-        with_null_block = capacity // BLOCK + 1
         self.manager = KVCacheManager(
-            KVCacheConfig(num_blocks=with_null_block, kv_cache_tensors=[], kv_cache_groups=[group]),
+            cache_config(capacity),
             max_model_len=MAX_LENGTH,
             scheduler_block_size=BLOCK,
             hash_block_size=BLOCK,
