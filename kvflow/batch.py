@@ -14,6 +14,7 @@ from kvflow.cache import Cache, Tokens
 from kvflow.devices.device import Stream
 from kvflow.errors import InvalidArgumentError
 from kvflow.runtime.arguments import checked_choice, checked_count
+from kvflow.runtime.columns import new_places, resize
 from kvflow.runtime.gate import Gate
 from kvflow.runtime.request import Request
 from kvflow.runtime.room import DONE, Room
@@ -63,6 +64,11 @@ class Batch:
         self._stream = steps.checked_stream(stream)
         self._limit = self._fixed_limit(max_rows, max_tokens, max_length)
         self._tables = TableSet(room, mirror, self._limit)
+        self._caches: list[Cache] = []
+        self._requests: list[Request] = []
+        self._sequences: list[core.Sequence] = []
+        self._shown: tuple[Cache, ...] | None = None
+        self._settled_at = -1
         self.set_rows(caches)
 
     def _fixed_limit(
@@ -98,24 +104,34 @@ class Batch:
     @property
     def caches(self) -> tuple[Cache, ...]:
         """The rows, in order."""
-        return self._caches
+        if self._shown is None:
+            self._shown = tuple(self._caches)
+        return self._shown
 
     def set_rows(self, caches: Iterable[Cache]) -> None:
         """Replace the rows, between steps. A row that keeps its place keeps its tables."""
+        # Copies, since a refusal changes nothing, and a step in progress may have the old ones.
+        requests, sequences = self._requests.copy(), self._sequences.copy()
+        settled = bool(requests) and self._settled_at == self._steps.stream_changes
         try:
-            listed = tuple(caches)
-            requests = [cache._request for cache in listed]
+            listed = list(caches)
+            resize(len(listed), requests, sequences)
+            for place in new_places(self._caches, listed):
+                request = requests[place] = listed[place]._request
+                if request.room is not self._room:
+                    raise InvalidArgumentError("a cache belongs to another manager; batch it there")
+                sequences[place] = request.sequence
+                settled = settled and request.stream is self._agreed
         except (TypeError, AttributeError):
             raise InvalidArgumentError("a batch takes a list of caches from `acquire`") from None
         if len(set(requests)) < len(requests):
             raise InvalidArgumentError("a cache is in the batch twice; give each once")
         if self._limit and len(requests) > self._limit[0]:
             raise InvalidArgumentError(f"this batch holds {self._limit[0]} rows; raise max_rows")
-        sequences = [request.sequence for request in requests if request.room is self._room]
-        if len(sequences) < len(requests):
-            raise InvalidArgumentError("a cache belongs to another manager; batch it there")
-        self._caches, self._requests, self._rows = listed, requests, core.Rows(sequences)
-        self._agree_on_stream()
+        self._caches, self._requests, self._sequences = listed, requests, sequences
+        self._rows, self._shown = core.Rows(sequences), None
+        if not (settled and requests):
+            self._agree_on_stream()
 
     def add(self, cache: Cache) -> None:
         """Make `cache` the last row."""

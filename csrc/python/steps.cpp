@@ -10,9 +10,25 @@ namespace {
 
 // Sequences that are stepped together.
 struct RowList {
-  std::vector<std::shared_ptr<Sequence>> owned;
+  explicit RowList(const nb::list& sequences) : owners(sequences) {
+    rows.reserve(owners.size());
+    for (nb::handle one : owners) rows.push_back(&nb::cast<Sequence&>(one));
+  }
+
+  nb::tuple owners;
   std::vector<Sequence*> rows;
 };
+
+// The places of `now` that held another object, or none, in `before`. No object is read.
+std::vector<size_t> new_places(const nb::list& before, const nb::list& now) {
+  std::vector<size_t> places;
+  for (size_t place = 0; place < now.size(); ++place) {
+    if (place >= before.size() ||
+        PyList_GET_ITEM(before.ptr(), place) != PyList_GET_ITEM(now.ptr(), place))
+      places.push_back(place);
+  }
+  return places;
+}
 
 template <int Sequence::* field>
 nb::object column(const RowList& list) {
@@ -102,11 +118,7 @@ nb::object page_table(const Books& books, const Sequence& sequence, int group) {
 
 void bind_steps(nb::module_& module, nb::class_<Books>& books) {
   nb::class_<RowList>(module, "Rows")
-      .def("__init__",
-           [](RowList* self, std::vector<std::shared_ptr<Sequence>> owned) {
-             new (self) RowList{std::move(owned), {}};
-             for (const auto& sequence : self->owned) self->rows.push_back(sequence.get());
-           })
+      .def(nb::init<const nb::list&>())
       .def("first_not_running",
            [](const RowList& self) {
              auto found = std::ranges::find(self.rows, false, &Sequence::running);
@@ -141,6 +153,7 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
         return to_array<int64_t>(self.update(rows.rows, buffer.data(), stand_ins), 2);
       });
 
+  module.def("new_places", &new_places);
   module.def(
       "read_tokens",
       [](nb::handle source) {

@@ -33,8 +33,13 @@ KernelTables::KernelTables(int group, std::shared_ptr<const LayerKind> kind, int
 KernelTables::Size KernelTables::measure(Rows rows, int group) {
   Size size{std::ssize(rows), 0, 0};
   for (const Sequence* sequence : rows) {
+    const Holding& holding = sequence->holdings.at(group);
     size.tokens += sequence->step;
-    size.blocks = std::max<int64_t>(size.blocks, sequence->holdings.at(group).slots.size());
+    size.blocks = std::max<int64_t>(size.blocks, holding.slots.size());
+    // An update follows, which would wait for these, one row at a time.
+    __builtin_prefetch(&holding.changes);
+    __builtin_prefetch(&sequence->serial);
+    if (!holding.slots.empty()) __builtin_prefetch(&holding.slots.back());
   }
   return size;
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any, Protocol
 
 import anyio
@@ -14,6 +15,9 @@ from kvflow.scheduler.job import FinishReason, Ints, Job, Status
 
 class Owner(Protocol):
     """What a generation asks of its scheduler."""
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
 
     def why_waiting(self, job: Job) -> WaitReason | None: ...
 
@@ -29,7 +33,7 @@ class Generation(ObjectReceiveStream[int]):
     """
 
     def __init__(self, owner: Owner, job: Job, payload: Any) -> None:
-        self._owner, self._job = owner, job
+        self._owner, self._job, self._loop = owner, job, owner.loop
         self._read = 0
         # For the test harness: whether a client began to read, and then closed it or saw its end.
         self._asked = self._attended = False
@@ -86,9 +90,13 @@ class Generation(ObjectReceiveStream[int]):
                 raise type(job.error)(*job.error.args) from job.error.__cause__
             if job.finish_reason is not None:
                 raise anyio.EndOfStream
-            if job.reader is None:
-                job.reader = anyio.Event()
-            await job.reader.wait()
+            job.readers.append(reader := self._loop.create_future())
+            try:
+                await reader
+            except asyncio.CancelledError:
+                if reader in job.readers:
+                    job.readers.remove(reader)
+                raise
         self._read += 1
         return job.output[self._read - 1]
 

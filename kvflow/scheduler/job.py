@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-import anyio
 import attrs
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from kvflow.errors import KVFlowError
 
 Ints = NDArray[np.int32]
 Fill = Callable[[Cache], Awaitable[object]]
+Readers = list[asyncio.Future[None]]
 Status = Literal["waiting", "loading", "prefill", "decode", "suspended", "finished"]
 FinishReason = Literal["length", "stop", "cancelled", "error"]
 
@@ -45,7 +45,8 @@ class Job:
     drafts: list[int] = attrs.Factory(list)
     finish_reason: FinishReason | None = None
     error: KVFlowError | None = None
-    reader: anyio.Event | None = None
+    readers: Readers = attrs.Factory(list)
+    """One for each task that waits for its next token."""
     filling: asyncio.Task[None] | None = None
 
     position: int = 0
@@ -79,7 +80,9 @@ class Job:
     def tokens_left(self) -> int:
         return self.max_new_tokens - len(self.output)
 
-    def wake_reader(self) -> None:
-        if self.reader is not None:
-            self.reader.set()
-            self.reader = None
+
+def wake(readers: Readers) -> None:
+    for reader in readers:
+        if not reader.done():
+            reader.set_result(None)
+    readers.clear()

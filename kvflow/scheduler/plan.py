@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from kvflow.runtime.columns import new_places
+from kvflow.scheduler.delivery import Delivery
 from kvflow.scheduler.job import Ints, Job
 from kvflow.scheduler.queues import Queues
 
@@ -26,15 +30,14 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, queues: Queues) -> None:
-        self._queues = queues
+    def __init__(self, queues: Queues, delivery: Delivery) -> None:
+        self._queues, self._delivery = queues, delivery
         self._speculates = bool(queues.manager.config.draft_tokens)
-        self._ones, self._all = np.ones(0, np.int32), np.ones(0, np.bool_)
         self._sampled_rows: list[Job] = []
-        self._sampled = self._ones
+        self._sampled = np.zeros(0, np.int32)
 
     def remember(self, rows: list[Job], sampled: Ints) -> None:
-        """While the rows stay the same, one step's samples are the next one's input as they are."""
+        """For the rows that keep their places, one step's samples are the next one's input."""
         self._sampled_rows, self._sampled = rows, sampled
 
     def plan(self, running: Plan | None) -> Plan | None:
@@ -42,14 +45,11 @@ class Planner:
         queues, carried = self._queues, None
         if running is None:
             decoding = queues.decoding.copy()
-            tokens = self._sampled if decoding == self._sampled_rows else _last_tokens(decoding)
+            tokens = self._last_tokens(decoding)
         else:
             decoding, tokens, carried = self._carry_over(running)
-        if len(self._ones) != len(decoding):
-            self._ones = np.ones(len(decoding), np.int32)
-            self._all = self._ones.astype(np.bool_)
-            self._ones.flags.writeable = self._all.flags.writeable = False
-        plan = Plan(decoding, tokens, self._ones, [], decoding, [], carried, self._all)
+        ones, every = _ones(len(decoding))
+        plan = Plan(decoding, tokens, ones, [], decoding, [], carried, every)
         spare = queues.limits.tokens - len(decoding)
         if self._speculates:
             spare -= _add_drafts(plan, spare // 2 if queues.prefilling else spare)
@@ -59,13 +59,28 @@ class Planner:
 
     def _carry_over(self, running: Plan) -> tuple[list[Job], Ints, Ints]:
         """Rows whose last token is being sampled sit out."""
-        index = {job: number for number, job in enumerate(running.sampling)}
-        rows = [job for job in self._queues.decoding if job.tokens_left > (job in index)]
-        carried = np.array([index.get(job, -1) for job in rows], np.int32)
-        tokens = np.zeros(len(rows), np.int32)
-        for row in np.flatnonzero(carried < 0):
-            tokens[row] = rows[row].last_token
+        sampling = running.sampling
+        ending = self._delivery.last_sampled(sampling)
+        ending += [job for job, _ in running.chunks if not job.max_new_tokens]
+        rows = self._queues.decoding_without(ending)
+        tokens, carried = np.zeros(len(rows), np.int32), np.arange(len(rows), dtype=np.int32)
+        if places := new_places(sampling, rows):
+            moved = {sampling[place]: place for place in new_places(rows, sampling)}
+            for place in places:
+                carried[place] = source = moved.get(rows[place], -1)
+                if source < 0:
+                    tokens[place] = rows[place].last_token
         return rows, tokens, carried
+
+    def _last_tokens(self, rows: list[Job]) -> Ints:
+        tokens, places = self._sampled, new_places(self._sampled_rows, rows)
+        if not places and len(tokens) == len(rows):
+            return tokens
+        kept, tokens = tokens[: len(rows)], np.empty(len(rows), np.int32)
+        tokens[: len(kept)] = kept
+        for place in places:
+            tokens[place] = rows[place].last_token
+        return tokens
 
     def _add_chunks(self, plan: Plan, spare: int) -> None:
         pieces, plan.sampling = [plan.tokens], plan.rows.copy()
@@ -88,8 +103,12 @@ class Planner:
             plan.carried = np.concatenate([plan.carried, np.full(len(counts), -1, np.int32)])
 
 
-def _last_tokens(rows: list[Job]) -> Ints:
-    return np.array([job.last_token for job in rows], np.int32)
+@functools.lru_cache(maxsize=64)
+def _ones(rows: int) -> tuple[Ints, NDArray[np.bool_]]:
+    """The counts and the samples of so many decoding rows."""
+    counts, samples = np.ones(rows, np.int32), np.ones(rows, np.bool_)
+    counts.flags.writeable = samples.flags.writeable = False
+    return counts, samples
 
 
 def _add_drafts(plan: Plan, budget: int) -> int:

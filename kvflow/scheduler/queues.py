@@ -20,7 +20,7 @@ from kvflow.runtime.tasks import Signal
 from kvflow.runtime.tenants import Turns
 from kvflow.scheduler.fill import start_fill
 from kvflow.scheduler.generation import Generation
-from kvflow.scheduler.job import FinishReason, Job, Status
+from kvflow.scheduler.job import FinishReason, Job, Status, wake
 from kvflow.scheduler.limits import Counters, Limits
 from kvflow.scheduler.passing import CANDIDATES, Gap
 from kvflow.scheduler.sharing import find_leader
@@ -80,6 +80,12 @@ class Queues:
     def wake(self) -> None:
         self.needs_admission = True
         self.changed.notify()
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The manager's. Asking asyncio for it would take a system call."""
+        assert self.manager._gate.loop is not None
+        return self.manager._gate.loop
 
     @property
     def residents(self) -> list[Job]:
@@ -217,6 +223,16 @@ class Queues:
     def _seat(self, job: Job) -> None:
         self._seats[job] = len(self.decoding)
         self.decoding.append(job)
+
+    def decoding_without(self, leaving: list[Job]) -> list[Job]:
+        """The decoding rows, in the seats that they will have once these have left."""
+        rows, moved = self.decoding.copy(), dict[Job, int]()
+        for job in leaving:
+            if job in self._seats:
+                seat, last = moved.get(job, self._seats[job]), rows.pop()
+                if last is not job:
+                    rows[seat], moved[last] = last, seat
+        return rows
 
     def _follow(self, job: Job) -> bool:
         """Step out of the line until a prefix that is being computed has been published."""
@@ -452,7 +468,7 @@ class Queues:
         if job.filling is not None:
             job.filling.cancel()
         self._release(job)
-        job.wake_reader()
+        wake(job.readers)
         self._set_status(job, "finished")
         del self.generations[job]
         self.wake()
@@ -472,9 +488,9 @@ class Queues:
 
     def _release(self, job: Job) -> None:
         """Give a finished request's pages back, or have it wait for its steps and its fill."""
-        if self._busy is None:
+        if self._busy is None and self._in_flight:
             self._busy = set().union(*self._in_flight)
-        if job.filling is not None or job in self._busy:
+        if job.filling is not None or (self._busy and job in self._busy):
             self.retiring[job] = None
             return
         self.retiring.pop(job, None)

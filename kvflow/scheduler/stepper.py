@@ -10,7 +10,7 @@ import numpy as np
 
 from kvflow._native.core import read_counts, read_tokens
 from kvflow.batch import Batch, Counts
-from kvflow.cache import Tokens
+from kvflow.cache import Cache, Tokens
 from kvflow.errors import (
     EngineError,
     InvalidArgumentError,
@@ -18,6 +18,7 @@ from kvflow.errors import (
     KVFlowError,
     OutOfPagesError,
 )
+from kvflow.runtime.columns import new_places, resize
 from kvflow.runtime.tasks import resumed
 from kvflow.scheduler.delivery import Delivery
 from kvflow.scheduler.generation import Generation
@@ -30,8 +31,11 @@ from kvflow.scheduler.step import Step
 class Stepper:
     def __init__(self, queues: Queues, batch: Batch) -> None:
         self._queues, self._batch = queues, batch
-        self._planner, self._delivery = Planner(queues), Delivery(queues)
+        self._delivery = Delivery(queues)
+        self._planner = Planner(queues, self._delivery)
         self._rows: list[Job] = []  # Those of the batch.
+        self._caches: list[Cache] = []
+        self._generations: list[Generation] = []
         self._requests: tuple[Generation, ...] = ()
         self._running: list[Plan] = []  # At most two, oldest first.
         self._committed: Plan | None = None
@@ -207,12 +211,16 @@ class Stepper:
     def _seat(self, plan: Plan) -> None:
         rows = plan.rows
         # A request that was dropped has a new cache, and begins again with a chunk.
-        if rows != self._rows or plan.chunks:
-            self._batch.set_rows([job.cache for job in rows])
-            self._rows, self._requests = (
-                rows,
-                tuple(map(self._queues.generations.__getitem__, rows)),
-            )
+        places = new_places(self._rows, rows)
+        places += range(len(rows) - len(plan.chunks), len(rows))
+        if places or len(rows) != len(self._rows):
+            caches, generations = self._caches, self._generations
+            resize(len(rows), caches, generations)
+            for place in places:
+                job = rows[place]
+                caches[place], generations[place] = job.cache, self._queues.generations[job]
+            self._rows, self._requests = rows, tuple(generations)
+            self._batch.set_rows(caches)
 
     # Reporting.
 

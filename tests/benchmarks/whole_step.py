@@ -67,7 +67,7 @@ async def measure(opened, tiny):
             # Short answers fill the device. Then the first of the real ones finish.
             filling = ((method.tokens(PROMPT, 106, number), 1) for number in itertools.count())
             await run(driver, filling, 4, capacity // (4 * PROMPT))
-            arrivals, steps = requests(answer), 3 * answer // 2
+            arrivals, steps = requests(answer), 512 // shrink
             places, _ = await run(driver, arrivals, rows, answer)
             _, sums = await run(driver, arrivals, places, steps)
         seconds, *counts = sums / steps

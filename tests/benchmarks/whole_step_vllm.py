@@ -30,6 +30,15 @@ def model_config():
         return configs.ModelConfig(folder, skip_tokenizer_init=True, dtype="float32")
 
 
+@functools.cache
+def sampling_settings(stop_token):
+    """By an answer's length. The front end makes these, so they are not on the clock."""
+    settings = {count: SamplingParams(max_tokens=count) for count in range(1, 2048)}
+    for sampling in settings.values():
+        sampling.update_from_generation_config({}, stop_token)
+    return settings
+
+
 class Driver:
     def __init__(self, capacity, rows, step_tokens, stop_token):
         config = configs.VllmConfig(
@@ -48,10 +57,7 @@ class Driver:
         config.cache_config.num_gpu_blocks, config.cache_config.block_size = cache.num_blocks, BLOCK
         self.scheduler = Scheduler(config, cache, StructuredOutputManager(config), BLOCK, BLOCK)
         self.names = map(str, itertools.count())
-        # The front end makes these, so they are not on the clock.
-        self.settings = [None] + [SamplingParams(max_tokens=count) for count in range(1, 2048)]
-        for sampling in self.settings[1:]:
-            sampling.update_from_generation_config({}, stop_token)
+        self.settings = sampling_settings(stop_token)
 
     def submit(self, prompt, new_tokens):
         sampling = self.settings[new_tokens]
