@@ -77,10 +77,9 @@ class LayerKind {
   virtual int first_written(Position at) const { return at.whole_blocks(); }
   // Where a kernel writes each of the tokens from `at` on.
   virtual void write_slots(const Slot* table, Position at, std::span<int64_t> slots) const {
-    int block = at.whole_blocks(), offset = at.tokens % at.block_tokens;
     for (int64_t& slot : slots) {
-      slot = int64_t{table[block]} * at.block_tokens + offset;
-      if (++offset == at.block_tokens) ++block, offset = 0;
+      slot = int64_t{table[at.whole_blocks()]} * at.block_tokens + at.tokens % at.block_tokens;
+      ++at.tokens;
     }
   }
 

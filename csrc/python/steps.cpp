@@ -116,7 +116,10 @@ nb::object page_table(const Books& books, const Sequence& sequence, int group) {
 
 }  // namespace
 
+void bind_outputs(nb::module_& module);
+
 void bind_steps(nb::module_& module, nb::class_<Books>& books) {
+  bind_outputs(module);
   nb::class_<RowList>(module, "Rows")
       .def(nb::init<const nb::list&>())
       .def("first_not_running",

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from itertools import compress, count
-
+from kvflow._native.core import Output, append_each, one_short
+from kvflow.cache import Tokens
 from kvflow.runtime.columns import new_places, resize
-from kvflow.scheduler.job import Job, Readers, wake
+from kvflow.scheduler.job import Job
 from kvflow.scheduler.queues import Queues
-
-_HORIZON = 1024  # The steps after which it starts afresh, and so forgets the rows that have left.
 
 
 class Delivery:
@@ -17,66 +14,30 @@ class Delivery:
 
     def __init__(self, queues: Queues) -> None:
         self._queues = queues
-        self._start_afresh()
+        self._rows: list[Job] = []
+        self._outputs: list[Output] = []
 
-    def _start_afresh(self) -> None:
-        self._rows: list[Job | None] = []
-        self._outputs: list[list[int]] = []
-        self._readers: list[Readers] = []
-        # These two only tell where to look, so they may keep what rows that have left put there.
-        self._stop_tokens: set[int] = set()
-        self._ending: defaultdict[int, set[int]] = defaultdict(set)  # Places, by step.
-        self._step = 0
-        self._finished = self._queues.counters.finished
+    def _outputs_of(self, rows: list[Job]) -> list[Output]:
+        outputs = self._outputs
+        if len(rows) != len(outputs):
+            resize(len(rows), outputs)
+        for place in new_places(self._rows, rows):
+            outputs[place] = rows[place].output
+        self._rows = rows
+        return outputs
 
-    def _place(self, rows: list[Job]) -> None:
-        if self._finished != self._queues.counters.finished or self._step == _HORIZON:
-            self._start_afresh()  # Any of the rows may have been cancelled.
-        places = new_places(self._rows, rows)
-        if len(rows) != len(self._rows):
-            resize(len(rows), self._rows, self._outputs, self._readers)
-        for place in places:
-            job = self._rows[place] = rows[place]
-            self._outputs[place] = job.output if job.finish_reason is None else []
-            self._readers[place] = job.readers
-            self._stop_tokens |= job.stop_tokens
-            self._ending[self._step + job.tokens_left].add(place)
+    def one_token_short(self, rows: list[Job]) -> list[Job]:
+        return [rows[place] for place in one_short(self._outputs_of(rows))]
 
-    def last_sampled(self, rows: list[Job]) -> list[Job]:
-        """Those of the rows to be delivered to next that will then have reached their length."""
-        self._place(rows)
-        due = [rows[at] for at in sorted(self._ending.get(self._step + 1, ())) if at < len(rows)]
-        return [job for job in due if job.tokens_left == 1 and job.finish_reason is None]
-
-    def deliver(self, rows: list[Job], tokens: list[int]) -> None:
-        self._place(rows)
-        self._step += 1
-        deque(map(list.append, self._outputs, tokens), maxlen=0)
-        if any(self._readers):
-            deque(map(wake, filter(None, self._readers)), maxlen=0)
-        ending = self._ending.pop(self._step, None)
-        if self._stop_tokens and not self._stop_tokens.isdisjoint(tokens):
-            stopping = compress(count(), map(self._stop_tokens.__contains__, tokens))
-            ending = {*stopping, *(ending or ())}
-        for place in sorted(ending) if ending else ():
-            if place < len(rows) and self._finish_if_done(rows[place]):
-                self._rows[place] = None  # The step after this may have it too.
-                self._finished += 1
+    def deliver(self, rows: list[Job], tokens: Tokens) -> None:
+        awaited, complete = append_each(self._outputs_of(rows), tokens)
+        for place in awaited:
+            rows[place].wake_readers()
+        for place in complete:
+            self._queues.finish(job := rows[place], "stop" if job.output.stopped else "length")
 
     def deliver_drafts(self, rows: list[Job], accepted: list[int]) -> None:
         """They stop short of a request's length, since a sampled token follows them."""
-        for job, taken in zip(rows, accepted, strict=True):
-            for token in job.drafts[:taken]:
-                if job.finish_reason is None:
-                    job.output.append(token)
-                    self._finish_if_done(job)
-        self._start_afresh()
-
-    def _finish_if_done(self, job: Job) -> bool:
-        if job.finish_reason is not None:
-            return False
-        if job.output[-1] in job.stop_tokens:
-            self._queues.finish(job, "stop")
-        elif not job.tokens_left:
-            self._queues.finish(job, "length")
-        return job.finish_reason is not None
+        for turn in range(max(accepted, default=0)):
+            taking = [job for job, count in zip(rows, accepted, strict=True) if count > turn]
+            self.deliver(taking, [job.drafts[turn] for job in taking])

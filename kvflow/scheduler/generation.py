@@ -54,7 +54,7 @@ class Generation(ObjectReceiveStream[int]):
     @property
     def tokens(self) -> list[int]:
         """A copy of all that it has generated so far, read or not. A stop token is included."""
-        return self._job.output.copy()
+        return self._job.output.tolist()
 
     @property
     def status(self) -> Status:
@@ -90,6 +90,7 @@ class Generation(ObjectReceiveStream[int]):
                 raise type(job.error)(*job.error.args) from job.error.__cause__
             if job.finish_reason is not None:
                 raise anyio.EndOfStream
+            job.output.await_next()
             job.readers.append(reader := self._loop.create_future())
             try:
                 await reader

@@ -10,12 +10,12 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from kvflow._native.core import Output
 from kvflow.cache import Cache
 from kvflow.errors import KVFlowError
 
 Ints = NDArray[np.int32]
 Fill = Callable[[Cache], Awaitable[object]]
-Readers = list[asyncio.Future[None]]
 Status = Literal["waiting", "loading", "prefill", "decode", "suspended", "finished"]
 FinishReason = Literal["length", "stop", "cancelled", "error"]
 
@@ -27,7 +27,7 @@ class Job:
     cache: Cache
     prompt: Ints
     max_new_tokens: int
-    stop_tokens: frozenset[int]
+    output: Output
     rank: tuple[int, int]
     """The lower, the more important. It never changes."""
     scope: dict[str, Any]
@@ -41,11 +41,10 @@ class Job:
     returns_within: float | None = None
 
     status: Status = "waiting"
-    output: list[int] = attrs.Factory(list)
     drafts: list[int] = attrs.Factory(list)
     finish_reason: FinishReason | None = None
     error: KVFlowError | None = None
-    readers: Readers = attrs.Factory(list)
+    readers: list[asyncio.Future[None]] = attrs.Factory(list)
     """One for each task that waits for its next token."""
     filling: asyncio.Task[None] | None = None
 
@@ -78,11 +77,10 @@ class Job:
 
     @property
     def tokens_left(self) -> int:
-        return self.max_new_tokens - len(self.output)
+        return self.output.left
 
-
-def wake(readers: Readers) -> None:
-    for reader in readers:
-        if not reader.done():
-            reader.set_result(None)
-    readers.clear()
+    def wake_readers(self) -> None:
+        for reader in self.readers:
+            if not reader.done():
+                reader.set_result(None)
+        self.readers.clear()

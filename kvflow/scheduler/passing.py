@@ -53,7 +53,9 @@ class Gap:
         return job.slabs
 
     def _fewest_steps(self, job: Job) -> int:
-        return 1 if job.stop_tokens else job.tokens_left // (1 + self._manager.config.draft_tokens)
+        if job.output.can_stop:
+            return 1
+        return job.tokens_left // (1 + self._manager.config.draft_tokens)
 
     def _most_steps(self, job: Job) -> int:
         """Its prompt fits in one step, but for a stop to take a snapshot."""

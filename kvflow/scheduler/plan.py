@@ -60,7 +60,7 @@ class Planner:
     def _carry_over(self, running: Plan) -> tuple[list[Job], Ints, Ints]:
         """Rows whose last token is being sampled sit out."""
         sampling = running.sampling
-        ending = self._delivery.last_sampled(sampling)
+        ending = self._delivery.one_token_short(sampling)
         ending += [job for job, _ in running.chunks if not job.max_new_tokens]
         rows = self._queues.decoding_without(ending)
         tokens, carried = np.zeros(len(rows), np.int32), np.arange(len(rows), dtype=np.int32)
@@ -83,8 +83,7 @@ class Planner:
         return tokens
 
     def _add_chunks(self, plan: Plan, spare: int) -> None:
-        pieces, plan.sampling = [plan.tokens], plan.rows.copy()
-        samples = []
+        pieces, plan.sampling, first = [plan.tokens], plan.rows.copy(), len(plan.rows)
         for job in self._queues.prefilling:
             if not spare:
                 break
@@ -93,14 +92,19 @@ class Planner:
             pieces.append(job.context[job.position : job.position + count])
             plan.rows.append(job)
             plan.chunks.append((job, count))
-            samples.append(job.position + count == len(job.context) and job.max_new_tokens > 0)
-            if samples[-1]:
+        ones, every = _ones(len(plan.rows))
+        counts, samples = ones.copy(), every.copy()
+        if plan.drafts:
+            counts[:first] = plan.counts
+        for row, (job, count) in enumerate(plan.chunks, first):
+            counts[row] = count
+            if job.position + count == len(job.context) and job.max_new_tokens:
                 plan.sampling.append(job)
-        plan.samples = np.concatenate([plan.samples, np.array(samples, np.bool_)])
-        counts = np.array([count for _, count in plan.chunks], np.int32)
-        plan.tokens, plan.counts = np.concatenate(pieces), np.concatenate([plan.counts, counts])
+            else:
+                samples[row] = False
+        plan.tokens, plan.counts, plan.samples = np.concatenate(pieces), counts, samples
         if plan.carried is not None:
-            plan.carried = np.concatenate([plan.carried, np.full(len(counts), -1, np.int32)])
+            plan.carried = np.concatenate([plan.carried, np.full(len(plan.chunks), -1, np.int32)])
 
 
 @functools.lru_cache(maxsize=64)

@@ -20,7 +20,7 @@ from kvflow.runtime.tasks import Signal
 from kvflow.runtime.tenants import Turns
 from kvflow.scheduler.fill import start_fill
 from kvflow.scheduler.generation import Generation
-from kvflow.scheduler.job import FinishReason, Job, Status, wake
+from kvflow.scheduler.job import FinishReason, Job, Status
 from kvflow.scheduler.limits import Counters, Limits
 from kvflow.scheduler.passing import CANDIDATES, Gap
 from kvflow.scheduler.sharing import find_leader
@@ -239,6 +239,8 @@ class Queues:
         short = len(job.context) <= self.limits.min_shared_tokens
         if short or job.has_run or job.times_followed == _MOST_LEADERS:
             return False
+        if not (self.prefilling or self.loading):
+            return False
         computing = _latest(self.prefilling) + [
             one for one in _latest(self.loading) if not one.has_run
         ]
@@ -278,7 +280,8 @@ class Queues:
             return
         del self.loading[job]
         job.position = cache.committed_tokens
-        self._dismiss_followers(job, job.position)
+        if job.followers:
+            self._dismiss_followers(job, job.position)
         prefill = cache.state is State.PREFILL
         if prefill:
             self.prefilling[job] = None
@@ -316,9 +319,10 @@ class Queues:
         self.counters.recomputed_tokens += max(0, min(count, job.furthest - job.position))
         job.position += count
         job.has_run = self.needs_admission = True
-        if job.followers and job.position == len(job.context) - 1:
-            self.forking[job] = None
-        self._dismiss_followers(job, job.position - (job in self.forking))
+        if job.followers:
+            if job.position == len(job.context) - 1:
+                self.forking[job] = None
+            self._dismiss_followers(job, job.position - (job in self.forking))
         if job.position == len(job.context) and job.status == "prefill":
             del self.prefilling[job]
             self._seat(job)
@@ -328,7 +332,8 @@ class Queues:
     # Off the device.
 
     def _take_out(self, job: Job) -> None:
-        self._dismiss_followers(job)
+        if job.followers:
+            self._dismiss_followers(job)
         if job is self.victim:
             self.victim = None
         elif job.leader is not None:
@@ -433,7 +438,7 @@ class Queues:
 
     def drop(self, job: Job) -> None:
         """Give its pages up, and put it in line to compute what the prefix index loses of them."""
-        context = np.concatenate([job.prompt, np.array(job.output, np.int32)])
+        context = np.concatenate([job.prompt, np.array(job.output.tolist(), np.int32)])
         try:
             cache = self.manager._restart(
                 job.cache,
@@ -463,12 +468,13 @@ class Queues:
             return
         self._take_out(job)
         job.finish_reason, job.error = reason, error
+        job.output.close()
         job.samples.pop(job, None)
         self.counters.finished += 1
         if job.filling is not None:
             job.filling.cancel()
         self._release(job)
-        wake(job.readers)
+        job.wake_readers()
         self._set_status(job, "finished")
         del self.generations[job]
         self.wake()

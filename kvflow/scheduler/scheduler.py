@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Self, overload
 
 import anyio
 import attrs
 
-from kvflow._native.core import read_tokens
+from kvflow._native.core import Output, read_tokens
 from kvflow.cache import Tokens
 from kvflow.errors import InvalidArgumentError, InvalidStateError, OverloadedError
 from kvflow.layout.scope import MediaItems
@@ -164,7 +165,6 @@ class Scheduler:
         tokens.flags.writeable = False
         new = checked_count("max_new_tokens", max_new_tokens, 0 if prefilled is None else 1)
         stops = list(stop_tokens) if isinstance(stop_tokens, Iterable) else stop_tokens
-        stop = frozenset(read_tokens(stops).tolist())
         due = counters.steps - _checked_priority(priority) * self._ageing_steps
         fill = prefilled if callable(prefilled) else None
         if prefilled is not None:
@@ -179,6 +179,7 @@ class Scheduler:
         ids = [request_id] if n is None else _sample_ids(checked_id(request_id), samples)
         jobs: list[Job] = []
         for one_id in ids:  # They differ in nothing that could be refused.
+            output = Output(min(new, sys.maxsize), stops)  # `create` refuses too many.
             cache = self._manager.create(
                 context,
                 max_new_tokens=new + len(tokens) - len(context),
@@ -190,7 +191,7 @@ class Scheduler:
                 tenant=tenant,
                 **scope,
             )
-            job = Job(cache, tokens, new, stop, (due, counters.submitted), scope, context, fill)
+            job = Job(cache, tokens, new, output, (due, counters.submitted), scope, context, fill)
             job.tenant, job.publish, job.returns_within = tenant, bool(publish), returns_within
             job.max_reused_tokens = as_int(max_reused_tokens)
             if prefilled is not None:

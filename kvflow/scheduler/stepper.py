@@ -53,7 +53,7 @@ class Stepper:
             raise InvalidStateError(
                 "the last step is not reported yet; call its report, fail or prepare_next"
             )
-        self._engine = asyncio.current_task()
+        self._engine = asyncio.current_task(self._queues.loop)
 
     async def next_step(self) -> Step | None:
         self._check_reported()
@@ -283,7 +283,7 @@ class Stepper:
         self._delivery.deliver_drafts(plan.sampling, accepted)
 
     def _deliver(self, plan: Plan, sampled: Ints) -> None:
-        self._delivery.deliver(plan.sampling, sampled.tolist())
+        self._delivery.deliver(plan.sampling, sampled)
         for job, _ in plan.chunks:
             if not job.max_new_tokens and job.position == len(job.context):
                 self._queues.finish(job, "length")
