@@ -124,7 +124,7 @@ class Batch:
                 settled = settled and request.stream is self._agreed
         except (TypeError, AttributeError):
             raise InvalidArgumentError("a batch takes a list of caches from `acquire`") from None
-        if len(set(requests)) < len(requests):
+        if len(set(sequences)) < len(sequences):
             raise InvalidArgumentError("a cache is in the batch twice; give each once")
         if self._limit and len(requests) > self._limit[0]:
             raise InvalidArgumentError(f"this batch holds {self._limit[0]} rows; raise max_rows")

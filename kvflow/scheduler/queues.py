@@ -101,8 +101,8 @@ class Queues:
 
     @property
     def _free_rows(self) -> int:
-        seated = self.decoding, self.prefilling, self.loading, self.following
-        return self.limits.rows - sum(map(len, seated))
+        running = len(self.decoding) + len(self.prefilling)
+        return self.limits.rows - running - len(self.loading) - len(self.following)
 
     def _set_status(self, job: Job, status: Status) -> None:
         job.status = status
@@ -132,8 +132,9 @@ class Queues:
         for paused in list(self._set_aside):
             if paused in self._set_aside and paused.cache.state not in _RUNNING:
                 self._bring_back(paused)
-        self._land_all()
-        if self.out_of_pages:
+        if self.loading:
+            self._land_all()
+        if self.out_of_pages or self.line.head is None:
             return
         self._look_ahead()
         spare = self.limits.tokens - len(self.decoding) - sum(map(self.chunk, self.prefilling))

@@ -164,7 +164,7 @@ class Scheduler:
         context = tokens = read_tokens(prompt)
         tokens.flags.writeable = False
         new = checked_count("max_new_tokens", max_new_tokens, 0 if prefilled is None else 1)
-        stops = list(stop_tokens) if isinstance(stop_tokens, Iterable) else stop_tokens
+        stops = _listed(stop_tokens)
         due = counters.steps - _checked_priority(priority) * self._ageing_steps
         fill = prefilled if callable(prefilled) else None
         if prefilled is not None:
@@ -174,8 +174,7 @@ class Scheduler:
                     "that ends with the token that the prefill sampled"
                 )
             context = tokens[:-1]
-        items = tuple(media) if isinstance(media, Iterable) else media
-        scope: dict[str, Any] = {"salt": salt, "adapter": adapter, "media": items}
+        scope: dict[str, Any] = {"salt": salt, "adapter": adapter, "media": _listed(media)}
         ids = [request_id] if n is None else _sample_ids(checked_id(request_id), samples)
         jobs: list[Job] = []
         for one_id in ids:  # They differ in nothing that could be refused.
@@ -193,7 +192,8 @@ class Scheduler:
             )
             job = Job(cache, tokens, new, output, (due, counters.submitted), scope, context, fill)
             job.tenant, job.publish, job.returns_within = tenant, bool(publish), returns_within
-            job.max_reused_tokens = as_int(max_reused_tokens)
+            if max_reused_tokens is not None:
+                job.max_reused_tokens = as_int(max_reused_tokens)
             if prefilled is not None:
                 job.has_run, job.reused_tokens = True, 0
             counters.submitted += 1
@@ -267,6 +267,11 @@ class Scheduler:
         self._queues.check_thread()
         if self._unwatch is None:
             raise InvalidStateError("the scheduler is not open; use it in `async with`")
+
+
+def _listed(items: Any) -> Any:
+    """What is not iterable is left for the check that knows what it should be."""
+    return tuple(items) if type(items) in (tuple, list) or isinstance(items, Iterable) else items
 
 
 def _checked_priority(priority: Any) -> int:

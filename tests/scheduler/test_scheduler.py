@@ -31,6 +31,36 @@ async def test_every_request_gets_its_own_tokens(policy, model, host_pages, draf
             assert request.finish_reason == "length"
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_rows_that_change_places_keep_their_own_tokens_and_ends(overlap):
+    draw = random.Random(0)
+    async with serving(config(128), max_batch_size=6) as (scheduler, engine):
+        wanted = {}
+        for seed in range(40):
+            tokens = expected(prompt(seed, 5), draw.randint(1, 9))
+            stop = draw.sample(tokens, seed % 2)
+            request = scheduler.submit(
+                prompt(seed, 5), max_new_tokens=len(tokens), stop_tokens=stop
+            )
+            wanted[request] = tokens[: tokens.index(*stop) + 1] if stop else tokens, bool(stop)
+        await engine.finish(*wanted, overlap=overlap)
+        for request, (tokens, stops) in wanted.items():
+            assert request.tokens == tokens
+            assert request.finish_reason == ("stop" if stops else "length")
+
+
+async def test_a_reader_that_gives_up_leaves_the_token_to_another():
+    async with serving(config(32)) as (scheduler, engine):
+        request = scheduler.submit(prompt(0, 5), max_new_tokens=3)
+        impatient, patient = (asyncio.create_task(request.receive()) for _ in range(2))
+        await asyncio.sleep(0)
+        impatient.cancel()
+        await engine.step()
+        assert [await patient] == expected(prompt(0, 5), 1)
+        await engine.finish(request)
+        assert await read(request) == expected(prompt(0, 5), 3)[1:]
+
+
 async def test_clients_read_while_the_engine_loops_and_closing_ends_the_loop():
     async with serving(config(32)) as (scheduler, engine):
 
