@@ -190,11 +190,16 @@ class Queues:
                 job.forks = True
 
     async def fork(self) -> None:
-        """A sample that finds no room goes back in line, and will hit the prefix instead."""
+        """A sample that finds no room goes back in line, and will hit the prefix instead.
+
+        So does one whose leader began before a clear or a revision, and then it hits nothing old.
+        """
         for leader in list(self.forking):
             for job in list(leader.followers):
                 if job.leader is not leader or not job.forks or self.out_of_pages:
                     continue
+                if leader.cache._request.stale:
+                    break
                 self._tenants.unseat(job.cache._request)  # The fork is charged in its place.
                 try:
                     cache = await leader.cache.fork(request_id=job.cache.request_id)

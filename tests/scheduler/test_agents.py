@@ -23,6 +23,17 @@ async def test_samples_share_one_prefill(model, overlap, publish):
         assert bool(await engine.manager.probe(tokens + expected(tokens, 5))) == publish
 
 
+async def test_no_sample_is_forked_from_kv_that_a_clear_has_overtaken():
+    tokens = prompt(1, 75)
+    async with serving(config(120), max_batch_tokens=32) as (scheduler, engine):
+        samples = scheduler.submit(tokens, max_new_tokens=5, n=2)
+        await engine.step()
+        await engine.manager.clear()
+        await engine.finish(*samples)
+        assert [one.tokens for one in samples] == [expected(tokens, 5)] * 2
+        assert [one.reused_tokens for one in samples] == [0, 0]
+
+
 @pytest.mark.parametrize("admission", POLICIES)
 @pytest.mark.parametrize(("pages", "rows"), [(7, 8), (100, 2)])
 async def test_samples_that_find_no_room_or_row_follow_later(admission, pages, rows):
