@@ -4,6 +4,19 @@
 #include <ranges>
 
 namespace kvflow {
+namespace {
+
+std::shared_ptr<Sequence> new_sequence() {
+#ifdef __SANITIZE_ADDRESS__
+  return std::make_shared<Sequence>();
+#else
+  // Side by side, since a step visits every row. The interpreter's lock guards the pool.
+  static auto& pool = *new std::pmr::unsynchronized_pool_resource;
+  return std::allocate_shared<Sequence>(std::pmr::polymorphic_allocator<Sequence>(&pool));
+#endif
+}
+
+}  // namespace
 
 std::shared_ptr<Sequence> Sequences::open(std::string scope, TokenList prompt,
                                           std::span<const MediaItem> media, int max_committed,
@@ -16,10 +29,7 @@ std::shared_ptr<Sequence> Sequences::open(std::string scope, TokenList prompt,
   }
   for (const MediaItem& item : media)
     prompt[item.start] = pages.tree.marks.intern(prompt[item.start], item.label);
-  // Side by side, since a step visits every row. The interpreter's lock guards it.
-  static auto& memory = *new std::pmr::unsynchronized_pool_resource;
-  auto sequence =
-      std::allocate_shared<Sequence>(std::pmr::polymorphic_allocator<Sequence>(&memory));
+  auto sequence = new_sequence();
   sequence->serial = ++opened;
   sequence->index = all.size();
   sequence->scope = std::move(scope);
