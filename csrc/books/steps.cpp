@@ -108,7 +108,7 @@ void Steps::check_commit(Rows rows, size_t row, int count, const Token* tokens) 
     refuse(rows, row, "an earlier step still lacks its token ids; supply those first");
   const size_t overlap = std::min(count, sequence.known() - start);
   const Tokens given(tokens, overlap), prompt = Tokens(sequence.tokens).subspan(start, overlap);
-  if (!overlap || same_tokens(given, prompt)) return;
+  if (!overlap || given.data() == prompt.data() || same_tokens(given, prompt)) return;
   for (size_t i = 0; i < overlap; ++i) {
     if (given[i] == pages.tree.marks.original(prompt[i])) continue;
     refuse(rows, row,

@@ -37,10 +37,12 @@ inline bool read_small(PyObject* item, Token& out) {
 #endif
 }
 
-bool read_all_small(PyObject* const* items, Py_ssize_t size, Token* out) {
+// `beyond` items follow these in the list.
+bool read_all_small(PyObject* const* items, Py_ssize_t size, Token* out, Py_ssize_t beyond = 0) {
   constexpr int kAhead = 64, kAtOnce = 8;
+  const Py_ssize_t end = std::min(size, size + beyond - kAhead);
   Py_ssize_t index = 0;
-  for (; index + kAhead + kAtOnce <= size; index += kAtOnce) {
+  for (; index + kAtOnce <= end; index += kAtOnce) {
 #pragma GCC unroll 8
     for (int at = 0; at < kAtOnce; ++at) {
       if (at % 2 == 0) __builtin_prefetch(items[index + at + kAhead]);  // Two ints share a line.
@@ -116,6 +118,21 @@ bool read_buffer(nb::handle source, const char* what, TokenList& out) {
 }
 
 }  // namespace
+
+bool is_list_of_first(nb::handle source, Tokens expected) {
+  if (!PyList_CheckExact(source.ptr())) return false;
+  const Py_ssize_t size = PyList_GET_SIZE(source.ptr());
+  if (!size || size > std::ssize(expected)) return false;
+  Token read[256];
+  for (Py_ssize_t done = 0; done < size; done += std::ssize(read)) {
+    const Py_ssize_t count = std::min(size - done, std::ssize(read));
+    if (!read_all_small(PySequence_Fast_ITEMS(source.ptr()) + done, count, read,
+                        size - done - count) ||
+        std::memcmp(read, &expected[done], count * sizeof(Token)))
+      return false;
+  }
+  return true;
+}
 
 void read_integers(nb::handle source, const char* what, TokenList& out) {
   if (PyList_Check(source.ptr()) || PyTuple_Check(source.ptr()))

@@ -76,7 +76,7 @@ Outcome reserve_one(Books& books, Sequence* sequence, nb::handle count) {
 }
 
 // To the books, a null pointer stands for ids that are still to come.
-const Token* start_of(const TokenList& tokens) {
+const Token* start_of(Tokens tokens) {
   static constexpr Token kNone = 0;
   return tokens.empty() ? &kNone : tokens.data();
 }
@@ -89,8 +89,13 @@ std::vector<int> commit(Books& books, const RowList& list, nb::handle source, nb
 }
 
 bool commit_one(Books& books, Sequence* sequence, nb::handle source, Ticket fence, bool publish) {
-  TokenList tokens;
-  read_integers(source, "tokens", tokens);
+  TokenList read;
+  Tokens tokens =
+      Tokens(sequence->tokens).subspan(std::min(sequence->committed, sequence->known()));
+  if (is_list_of_first(source, tokens))
+    tokens = tokens.first(nb::len(source));
+  else
+    read_integers(source, "tokens", read), tokens = read;
   const int count = tokens.size();
   return !books.steps.commit({&sequence, 1}, {&count, 1}, start_of(tokens), fence, publish).empty();
 }
