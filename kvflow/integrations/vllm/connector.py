@@ -33,7 +33,13 @@ from kvflow.integrations.vllm.observing import Events, Series, Stats
 from kvflow.integrations.vllm.planner import Planner
 from kvflow.integrations.vllm.prefixes import Prefixes
 from kvflow.integrations.vllm.settings import Settings
-from kvflow.integrations.vllm.support import cache_groups, check_engine, identity, refuse_if
+from kvflow.integrations.vllm.support import (
+    cache_groups,
+    check_engine,
+    hashes_media,
+    identity,
+    refuse_if,
+)
 from kvflow.integrations.vllm.tiers import Tiers
 from kvflow.integrations.vllm.worker import Worker
 from kvflow.sizes import format_size
@@ -145,6 +151,7 @@ class KVFlowConnector(KVConnectorBase_V1, SupportsHMA):
             self._settings,
             loads=roles.is_kv_consumer,
             saves=roles.is_kv_producer,
+            media=hashes_media(self._vllm_config),
         )
         reset = cache.reset_prefix_cache
 

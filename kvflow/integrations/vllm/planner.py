@@ -65,7 +65,10 @@ def _hands_off(request: Any) -> bool:
 
 
 class Planner:
-    """`cache` is vLLM's KVCacheManager. A save holds its blocks there until they are copied."""
+    """`cache` is vLLM's KVCacheManager. A save holds its blocks there until they are copied.
+
+    `media` says whether block hashes cover the content of a request's media.
+    """
 
     def __init__(
         self,
@@ -76,10 +79,11 @@ class Planner:
         *,
         loads: bool,
         saves: bool,
+        media: bool = True,
     ) -> None:
         self._cache, self._pool, self._prefixes = cache, cache.block_pool, prefixes
         self.tiers, self._settings = tiers, settings
-        self._may_load, self._may_save = loads, saves
+        self._may_load, self._may_save, self._hashes_media = loads, saves, media
         # Without vLLM's prefix cache, a block is lost as soon as its request ends.
         self._run = -(-_GENERATED_TOKENS_PER_SAVE // prefixes.unit) if cache.enable_caching else 1
         self._requests: dict[str, _Tracked] = {}
@@ -108,7 +112,10 @@ class Planner:
                 self._pool.touch(blocks)
 
     def may_load(self, request: Any) -> bool:
-        return self._may_load and not request.skip_reading_external_kv
+        return self._may_load and self._has_keys(request) and not request.skip_reading_external_kv
+
+    def _has_keys(self, request: Any) -> bool:
+        return self._hashes_media or not request.mm_features
 
     def hinted(
         self, request: Any, hints_id: str, releases: Sequence[str], retains: dict[str, float]
@@ -323,7 +330,7 @@ class Planner:
     def _savable(self, tracked: _Tracked, tokens: int) -> int:
         request = tracked.request
         # A streaming session rewrites its last tokens in place.
-        if tracked.outdated or request.resumable:
+        if tracked.outdated or request.resumable or not self._has_keys(request):
             return 0
         units = self._prefixes.units(request.block_hashes, tokens)
         return units if self._may_save else min(units, tracked.loaded)

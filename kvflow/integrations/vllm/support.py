@@ -60,6 +60,14 @@ def check_engine(config: Any) -> None:
     )
 
 
+def hashes_media(config: Any) -> bool:
+    """With both of these caches off, vLLM only numbers media, from 1 in every process."""
+    media = config.model_config.multimodal_config
+    return bool(
+        not media or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+    )
+
+
 def cache_groups(config: Any, caching: bool) -> list[Group]:
     """The groups that a hit needs, from a KVCacheConfig. vLLM rebuilds the others by itself."""
     groups = []

@@ -209,9 +209,21 @@ class Engine:
 
 
 @contextlib.contextmanager
-def running(model, kinds, *, blocks=200, overlapped=False, drafter=False, caching=True, **settings):
+def running(
+    model,
+    kinds,
+    *,
+    blocks=200,
+    overlapped=False,
+    drafter=False,
+    caching=True,
+    adjust=None,
+    **settings,
+):
     """It must end with every block free."""
     config = vllm_config(model, settings, drafter=drafter, caching=caching)
+    if adjust:
+        adjust(config)
     engine = Engine(config, kinds, blocks, overlapped)
     try:
         yield engine

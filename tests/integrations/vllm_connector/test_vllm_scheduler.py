@@ -12,9 +12,11 @@ pytest.importorskip("vllm")
 
 import prometheus_client
 from scheduler_kit import BLOCK, continued, running, vllm_config
+from vllm.config import MultiModalConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 MODELS = {
     "full": (["full"], {}),
@@ -102,6 +104,25 @@ def test_it_works_without_vllms_prefix_cache(model, kinds):
     with running(model, kinds, caching=False) as engine:
         engine.run(prompt(0), 60)
         assert engine.run(continued(prompt(0), 70)) == 256
+
+
+@pytest.mark.parametrize(
+    ("caching", "processor_cache", "restored"), [(False, 0, 0), (False, 4, 192), (True, 0, 192)]
+)
+def test_media_that_vllm_only_numbers_is_not_restored(
+    model, disk, monkeypatch, caching, processor_cache, restored
+):
+    """Every process would then give its first image this name, whatever it shows."""
+
+    def adjust(config):
+        media = MultiModalConfig(mm_processor_cache_gb=processor_cache)
+        config.model_config.multimodal_config = media
+
+    monkeypatch.setattr(Request, "has_encoder_inputs", False)  # The toy model has no encoder.
+    image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(8, 20))
+    for expected in ([0, 0], [restored, 192]):
+        with running(model, ["full"], caching=caching, adjust=adjust, **disk) as engine:
+            assert [engine.run(prompt(0), mm_features=[image]), engine.run(prompt(1))] == expected
 
 
 def test_a_cold_prompt_starts_in_the_first_step(start, disk):
