@@ -54,6 +54,7 @@ class _Tracked:
     used: int = 0  # The most that the host has been told of.
     end: int | None = None
     admitted: bool = False
+    lacks_room: bool = False  # Its latest save left pages out.
     outdated: bool = False  # It holds KV from before a clear.
     retains: dict[str, float] = attrs.Factory(dict)
     hints_id: str | None = None
@@ -90,6 +91,7 @@ class Planner:
         self._ended: list[_Tracked] = []
         self._held: dict[object, list[Any]] = {}
         self._warned = False
+        self._host_is_full = False  # A save of this step has found it so.
         tiers.on_clear = self._forget
 
     @property
@@ -300,9 +302,10 @@ class Planner:
         """This step's jobs. Its saves follow its forward pass, and cover what that writes."""
         now = time.monotonic()
         self.tiers.leases.expire(now)
+        self._host_is_full = False
         self._ended = [one for one in self._ended if not self._save_last(one, now)]
         for request_id, new_tokens in scheduled.items():
-            if (tracked := self._requests.get(request_id)) is None:
+            if (tracked := self._requests.get(request_id)) is None or self._waits(tracked):
                 continue
             request = tracked.request
             units = self._savable(tracked, request.num_computed_tokens + new_tokens)
@@ -317,7 +320,7 @@ class Planner:
     def finished(self, request: Any, *, failed: bool) -> dict[str, Any] | None:
         """Returns its `kv_transfer_params`. Its last pages are saved from vLLM's prefix cache."""
         tracked = self._requests.pop(request.request_id, None) or _Tracked(request)
-        tracked.end = 0
+        tracked.end, tracked.lacks_room = 0, False
         if tracked.admitted and not failed:
             tracked.end = self._savable(tracked, request.num_computed_tokens)
         tracked.deadline = time.monotonic() + self._settings.handoff_timeout
@@ -335,8 +338,14 @@ class Planner:
         units = self._prefixes.units(request.block_hashes, tokens)
         return units if self._may_save else min(units, tracked.loaded)
 
+    def _waits(self, tracked: _Tracked) -> bool:
+        """A try costs as much as the prefix is long, so a full host must not have all try again."""
+        return tracked.lacks_room and self._host_is_full
+
     def _save_last(self, tracked: _Tracked, now: float) -> bool:
         """Returns False to try again, when the host has room."""
+        if self._waits(tracked) and now < tracked.deadline:
+            return False
         request = tracked.request
         prefix = self._prefix(request, tracked.end or 0)
         left_out = self._save(tracked, prefix)
@@ -360,7 +369,7 @@ class Planner:
         """Returns how many pages found no room. The next save begins with them."""
         per_unit, request = self._prefixes.pages_per_unit, tracked.request
         rows = np.arange(tracked.saved * per_unit, len(prefix))
-        tracked.saved = len(prefix) // per_unit
+        tracked.saved, tracked.lacks_room = len(prefix) // per_unit, False
         tracked.used = max(tracked.used, tracked.saved)
         slots, blocks = self.tiers.host.find(prefix.keys[rows]), np.zeros(len(rows), np.int32)
         absent = slots == keyed.ABSENT
@@ -388,6 +397,7 @@ class Planner:
             self._pool.touch(self._held[token])
         if room_will_come and not taken.all():
             tracked.saved = int(rows[~taken][0]) // per_unit
+            tracked.lacks_room = self._host_is_full = True
             return int(np.count_nonzero(~taken))
         return 0
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from unittest import mock
 
 import pytest
 import servers
@@ -217,6 +218,30 @@ def test_a_save_waits_for_slots_in_transfer_and_does_not_take_leased_ones():
                 engine.finish(one)
             engine.settle()
         assert [engine.probe(name, 4) for name in ("kept", "b", "c")] == [4, 0, 4]
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_of_the_saves_that_wait_for_room_one_tries_in_a_step_and_all_arrive(ended, disk):
+    with running(host_size=pages(4), **disk) as engine:
+        requests = [request(name, 4) for name in range(12)]
+        for one in requests:
+            engine.admit(one)
+        engine.tiers.hear, hear = (reports := []).extend, engine.tiers.hear
+        for one in requests:
+            engine.compute(one, one.num_tokens)
+        for one in requests if ended else []:
+            engine.finish(one)
+        decoding = {one.request_id: 0 for one in requests}
+        engine.step(decoding)
+        with mock.patch.object(engine.prefixes, "of", wraps=engine.prefixes.of) as tries:
+            engine.step(decoding)
+        engine.tiers.hear = hear
+        hear(reports)
+        for one in [] if ended else requests:
+            engine.finish(one)
+        engine.settle()
+        assert tries.call_count == 1
+        assert [engine.probe(name, 4) for name in range(12)] == [4] * 12
 
 
 def test_the_adaptive_policy_keeps_prefixes_that_return_through_a_flood_of_others():
