@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import torch
 import vllm
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -42,6 +43,7 @@ from kvflow.integrations.vllm.support import (
 )
 from kvflow.integrations.vllm.tiers import Tiers
 from kvflow.integrations.vllm.worker import Worker
+from kvflow.log import log
 from kvflow.sizes import format_size
 
 _SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
@@ -50,6 +52,8 @@ _SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 @attrs.frozen
 class _Hello(KVConnectorHandshakeMetadata):
     greeting: Greeting
+    alone: bool
+    """False inside a MultiConnector, which only a rank can tell."""
 
 
 @attrs.frozen
@@ -152,6 +156,8 @@ class KVFlowConnector(KVConnectorBase_V1, SupportsHMA):
             loads=roles.is_kv_consumer,
             saves=roles.is_kv_producer,
             media=hashes_media(self._vllm_config),
+            # vLLM stops if two connectors answer a proxy, and the other is there for that.
+            hands_off=all(one.alone for one in metadata.values()),
         )
         reset = cache.reset_prefix_cache
 
@@ -290,7 +296,13 @@ class KVFlowConnector(KVConnectorBase_V1, SupportsHMA):
         ]
 
     def get_handshake_metadata(self) -> _Hello | None:
-        return _Hello(self._worker.greeting) if self._worker else None
+        outermost = get_kv_transfer_group() if has_kv_transfer_group() else self
+        if outermost._kv_transfer_config.kv_load_failure_policy != "recompute":
+            log.warning(
+                "a page that cannot be loaded will fail its request; set kv_load_failure_policy "
+                'to "recompute" beside "kv_connector": "MultiConnector"'
+            )
+        return _Hello(self._worker.greeting, outermost is self) if self._worker else None
 
     def _stream(self) -> int | None:
         device = self._tensors[0].device

@@ -60,11 +60,6 @@ class _Tracked:
     hints_id: str | None = None
 
 
-def _hands_off(request: Any) -> bool:
-    params = request.kv_transfer_params
-    return isinstance(params, Mapping) and bool(params.get("do_remote_decode"))
-
-
 class Planner:
     """`cache` is vLLM's KVCacheManager. A save holds its blocks there until they are copied.
 
@@ -81,10 +76,12 @@ class Planner:
         loads: bool,
         saves: bool,
         media: bool = True,
+        hands_off: bool = True,
     ) -> None:
         self._cache, self._pool, self._prefixes = cache, cache.block_pool, prefixes
         self.tiers, self._settings = tiers, settings
         self._may_load, self._may_save, self._hashes_media = loads, saves, media
+        self._may_hand_off = hands_off
         # Without vLLM's prefix cache, a block is lost as soon as its request ends.
         self._run = -(-_GENERATED_TOKENS_PER_SAVE // prefixes.unit) if cache.enable_caching else 1
         self._requests: dict[str, _Tracked] = {}
@@ -247,6 +244,10 @@ class Planner:
 
     # Prefill and decode instances.
 
+    def _hands_off(self, request: Any) -> bool:
+        params = request.kv_transfer_params if self._may_hand_off else None
+        return isinstance(params, Mapping) and bool(params.get("do_remote_decode"))
+
     def _expected_from_prefill(self, request: Any) -> int:
         params = request.kv_transfer_params
         if not (isinstance(params, Mapping) and params.get("do_remote_prefill")):
@@ -328,7 +329,7 @@ class Planner:
         tracked.saved = max(0, min(tracked.saved, tracked.end - 1))
         if tracked.end or tracked.used:
             self._ended.append(tracked)
-        return self._for_decoder(tracked) if _hands_off(request) else None
+        return self._for_decoder(tracked) if self._hands_off(request) else None
 
     def _savable(self, tracked: _Tracked, tokens: int) -> int:
         request = tracked.request
@@ -375,7 +376,7 @@ class Planner:
         absent = slots == keyed.ABSENT
         blocks[absent] = self._blocks(tracked, prefix, rows[absent], cached_only=True)
         # A store may have lost what the host has, and a decoder needs it there.
-        urgent = _hands_off(request)
+        urgent = self._hands_off(request)
         wanted = (blocks != NO_BLOCK) | (urgent & (slots >= 0))
         rows, blocks, token = rows[wanted], blocks[wanted], object()
         if not len(rows):

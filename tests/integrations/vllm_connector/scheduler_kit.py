@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm import config as configs
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as caches
@@ -105,7 +107,7 @@ class Engine:
         config.kv_events_config = configs.KVEventsConfig(True, publisher="null")
         layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "toy"))
         config.compilation_config.static_forward_context.update(dict.fromkeys(kinds, layer))
-        self.rank = connector.KVFlowConnector(config, KVConnectorRole.WORKER, cache)
+        self.rank = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         alone = mock.Mock(return_value=SimpleNamespace(rank_in_group=0, world_size=1))
         with mock.patch.multiple(connector, get_tp_group=alone, get_pp_group=alone):
             self.rank.register_kv_caches(dict.fromkeys(kinds, torch.from_numpy(self.memory)))
@@ -113,7 +115,9 @@ class Engine:
             config, cache, StructuredOutputManager(config), BLOCK, BLOCK, collect_stats=True
         )
         self.connector = self.scheduler.connector
-        self.connector.set_xfer_handshake_metadata_pp_aware({0: self.rank.get_handshake_metadata()})
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.rank):
+            hello = self.rank.get_handshake_metadata()
+        self.connector.set_xfer_handshake_metadata_pp_aware({0: hello})
         self.events, self.stats, self.outputs, self.steps = [], [], {}, 0
         self.scheduler.kv_event_publisher.publish = lambda batch: self.events.extend(batch.events)
         kv_cache_utils.init_none_hash(sha256)
@@ -161,7 +165,7 @@ class Engine:
         for name, count in output.num_scheduled_tokens.items():
             start = self.scheduler.requests[name].num_computed_tokens - count
             sampled[name] = self._forward(name, start, count, len(drafts.get(name, ())))
-        rank.start_load_kv(None)
+        rank.start_load_kv(SimpleNamespace(attn_metadata=None))
         rank.wait_for_save()
         results = rank.get_transfer_results(set())
         return ModelRunnerOutput(
@@ -229,6 +233,7 @@ def running(
         yield engine
         engine.settle()
         assert engine.scheduler.kv_cache_manager.usage == 0
-        assert engine.connector._planner.tiers.host.held == 0
+        *_, ours = getattr(engine.connector, "sub_connectors", [engine.connector])
+        assert ours._planner.tiers.host.held == 0
     finally:
         engine.rank.shutdown()

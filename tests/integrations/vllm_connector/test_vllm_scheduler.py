@@ -12,7 +12,7 @@ pytest.importorskip("vllm")
 
 import prometheus_client
 from scheduler_kit import BLOCK, continued, running, vllm_config
-from vllm.config import MultiModalConfig
+from vllm.config import KVTransferConfig, MultiModalConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
@@ -189,6 +189,37 @@ def test_a_decoder_gets_a_prefill_instances_whole_prompt(start):
         params = first.outputs[first.last.request_id].kv_transfer_params
         with start(remote_url=server.url) as second:
             assert second.run(prompt(0), params=params) == params["kvflow_tokens"] == 192
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_beside_another_connector_it_restores_and_leaves_hand_offs_to_that(
+    model, tmp_path, caplog, policy
+):
+    def adjust(config):
+        names = ["kv_connector", "kv_connector_module_path", "kv_role", "kv_connector_extra_config"]
+        ours = {name: getattr(config.kv_transfer_config, name) for name in names}
+        other = {
+            "kv_connector": "ExampleConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
+        }
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True
+        config.kv_transfer_config = KVTransferConfig(
+            kv_connector="MultiConnector",
+            kv_role="kv_both",
+            kv_load_failure_policy=policy,
+            kv_connector_extra_config={"connectors": [other, ours]},
+        )
+
+    answer = {"do_remote_prefill": True, "do_remote_decode": False, "remote_engine_id": "prefill"}
+    with running(model, ["full"], adjust=adjust) as engine:
+        engine.connector.sub_connectors[0].request_finished = lambda *_: (False, dict(answer))
+        assert engine.run(prompt(0), 1, params={"do_remote_decode": True}) == 0
+        given = engine.outputs[engine.last.request_id].kv_transfer_params
+        assert given == answer | {"remote_prefill_cached_tokens": 0}
+        forget(engine)
+        assert engine.run(prompt(0)) == 192
+    assert ("kv_load_failure_policy" in caplog.text) == (policy == "fail")
 
 
 def test_hits_reach_vllms_sources_metrics_and_log(model, disk):
