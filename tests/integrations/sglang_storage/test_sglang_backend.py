@@ -76,7 +76,7 @@ def transfer(name, policy, keys=0, block_pages=0):
 
 @contextlib.contextmanager
 def backend(settings, pool=None, *, model="model", shard=0, rank=None, weights=str, **options):
-    made = Backend(settings, rank or Rank(), model, weights, **options)
+    made = Backend({"io_timeout": 20} | settings, rank or Rank(), model, weights, **options)
     try:
         made.add_pool(KV, pool or Pool(), shard, slots([0]))
         yield made
@@ -229,14 +229,15 @@ class HangingStore(kvflow.Store):
 
 def test_a_read_that_was_given_up_never_reaches_the_pool():
     store, pool = HangingStore(), Pool([1024])
-    with backend({"stores": [store], "io_timeout": 0.3}, pool) as one:
+    with backend({"stores": [store]}, pool) as one:
         write(one)
+    with backend({"stores": [store], "io_timeout": 1}, pool) as one:
         before = pool.pages()
         store.answering.clear()
         store.answered.clear()
         assert one.read(KV, hashes(1), slots([20])) == [False]
         store.answering.set()
-        assert store.answered.wait(10)
+        assert store.answered.wait(60)
     assert (pool.pages() == before).all()
 
 

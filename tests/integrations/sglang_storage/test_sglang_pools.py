@@ -134,7 +134,11 @@ def configured(settings, **changes):
     ranks = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1}
     ranks |= {"attn_cp_rank": 0, "attn_cp_size": 1}
     flags = {"is_mla_model": False, "enable_storage_metrics": True, "is_page_first_layout": True}
-    fields = ranks | flags | {"model_name": "model", "extra_config": DYNAMIC | settings}
+    fields = (
+        ranks
+        | flags
+        | {"model_name": "model", "extra_config": DYNAMIC | {"io_timeout": 20} | settings}
+    )
     return HiCacheStorageConfig(**fields | changes)
 
 

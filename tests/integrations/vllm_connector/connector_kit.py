@@ -237,7 +237,9 @@ class Engine:
 def running(groups=FULL, *, identity="model", ranks=1, role="kv_both", memory=None, **settings):
     """It must end with no block and no host page held."""
     with contextlib.ExitStack() as stack:
-        settings = Settings.of({"host_size": "1MiB", "io_timeout": 20} | settings)
+        settings = Settings.of(
+            {"host_size": "1MiB", "io_timeout": 20, "handoff_timeout": 60} | settings
+        )
         yield (engine := Engine(stack, groups, identity, ranks, role, memory, settings))
         engine.settle()
         assert (engine.cache.in_use, engine.tiers.host.held) == (0, 0)

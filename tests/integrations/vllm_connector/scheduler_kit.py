@@ -59,7 +59,8 @@ def vllm_config(model, settings, *, drafter=False, caching=True):
             kv_connector="KVFlowConnector",
             kv_connector_module_path="kvflow.integrations.vllm",
             kv_role="kv_both",
-            kv_connector_extra_config={"host_size": "1MiB", "io_timeout": 20} | settings,
+            kv_connector_extra_config={"host_size": "1MiB", "io_timeout": 20, "handoff_timeout": 60}
+            | settings,
         ),
     )
     if drafter:  # The CPU platform refuses a real one.

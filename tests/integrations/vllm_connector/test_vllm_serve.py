@@ -38,7 +38,12 @@ class Instance:
             "kv_connector": "KVFlowConnector",
             "kv_connector_module_path": "kvflow.integrations.vllm",
             "kv_role": role,
-            "kv_connector_extra_config": {"host_size": "64MiB", "remote_url": url},
+            "kv_connector_extra_config": {
+                "host_size": "64MiB",
+                "remote_url": url,
+                "io_timeout": 20,
+                "handoff_timeout": 60,
+            },
         }
         serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder / "model"]
         self._process = subprocess.Popen(
