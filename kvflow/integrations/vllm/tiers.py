@@ -183,10 +183,15 @@ class Tiers:
         self.touch(prefix)
         write &= self.has_stores
         keys, fresh = prefix.keys[rows], blocks != NO_BLOCK
-        slots = self.host.find(keys)
-        self.host.hold(slots[~fresh])
+        # Held too soon, pages on the host could for ever leave no room for those before them.
+        later = ~fresh & np.logical_or.accumulate(fresh)
+        self.host.hold(self.host.find(keys[~fresh & ~later]))
         # With a store to go on to, even a page that the host would not keep must pass through.
-        slots[fresh] = self.host.claim(keys[fresh], self._ranks(prefix)[rows[fresh]], write)
+        claimed = self.host.claim(keys[fresh], self._ranks(prefix)[rows[fresh]], write)
+        slots = self.host.find(keys)
+        slots[fresh] = claimed
+        slots[later & np.logical_or.accumulate(slots < 0)] = keyed.ABSENT
+        self.host.hold(slots[later & (slots >= 0)])
         self._evicted(self.host.take_evicted())
         if not (taken := slots >= 0).any():
             return taken

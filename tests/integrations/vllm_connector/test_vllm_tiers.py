@@ -285,6 +285,20 @@ def test_a_prefill_instance_sends_again_what_the_store_has_lost(server):
         assert second.run("a", 4, kv_transfer_params=prefill(first, "a", 4)) == 4
 
 
+@each_model
+def test_a_prompt_whose_end_fills_the_host_tier_is_handed_off_again(groups, server):
+    options = {"remote_url": server.url, "handoff_timeout": 600}
+    with (
+        running(groups, host_size=pages(4), **options) as first,
+        running(groups, **options) as second,
+    ):
+        first.run("a", 12)
+        server.call("FLUSHALL")
+        params = prefill(first, "a", 12)
+        first.settle()
+        assert second.run("a", 12, kv_transfer_params=params) == 12
+
+
 @pytest.mark.parametrize("fault", ["store down", "pages lost", "other model", "other hashes"])
 def test_a_decoder_computes_what_does_not_come(fault, server):
     patience = 0.05 if fault == "pages lost" else 600
