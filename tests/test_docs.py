@@ -21,7 +21,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(python_blocks(page))
     if "from_pretrained" in program:
-        hub = pytest.importorskip("huggingface_hub", reason="needs the transformers extra")
+        pytest.importorskip("transformers", reason="needs the transformers extra")
+        hub = pytest.importorskip("huggingface_hub")
         try:
             hub.hf_hub_download(re.search(r'name = "(.+)"', program)[1], "config.json")
         except OSError:
