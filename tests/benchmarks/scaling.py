@@ -71,9 +71,11 @@ async def compare(model, job, field):
 async def tenfold(model, tiny):
     base = Job(capacity=10_000, length=256, requests=1) if tiny else Job()
     roomy = attrs.evolve(base, capacity=10 * base.capacity)
+    # The state promised to 2,560 recurrent requests would leave `roomy` no space for a hit.
+    busy = attrs.evolve(base, capacity=20 * base.capacity, live=1 if tiny else 256)
     jobs = {
         "tokens of cache": (base, "capacity"),
-        "live requests": (attrs.evolve(roomy, live=1 if tiny else 256), "live"),
+        "live requests": (busy, "live"),
         "tokens of prompt": (roomy, "length"),
     }
     return {
