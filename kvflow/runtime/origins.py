@@ -65,7 +65,7 @@ class Origins:
     def _forget_prefixes(self) -> None:
         for request in self._placements:
             sequence = request.sequence
-            encoded = sequence.encoder_length > 0 and not sequence.needs_encoder
+            encoded = request.has_encoder_output()
             request.stale |= sequence.on_device or sequence.committed > 0 or encoded
         self._books.clear()
         identity = self._room.layout.identity

@@ -112,6 +112,10 @@ class Request:
     def prompt_remains(self) -> bool:
         return self.sequence.committed < self.sequence.prompt_length
 
+    def has_encoder_output(self) -> bool:
+        """It may have one, reused, before it has any token."""
+        return self.sequence.encoder_length > 0 and not self.sequence.needs_encoder
+
     def refusal(self, call: str) -> KVFlowError:
         """Why `call` cannot be made now."""
         if self.pending and not self.ended:

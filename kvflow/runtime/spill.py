@@ -123,7 +123,7 @@ class Spill:
 
     def _start(self, request: Request) -> bool:
         sequence, store = request.sequence, self._offload.spill_store
-        if not sequence.reserved:  # It has nothing to lose.
+        if not (sequence.reserved or request.has_encoder_output()):  # It has nothing to lose.
             self._books.vacate(sequence)
             self._placements.move(request, READY)
         elif self._books.start_spill(sequence):

@@ -257,6 +257,27 @@ async def test_a_prompt_of_one_token_finds_its_encoders_kv_on_disk(tmp_path):
             await FakeEngine(manager).feed(cache, [0], **scope)
 
 
+@pytest.mark.parametrize("name", ["cross", "cross apart"])
+@pytest.mark.parametrize("tier", ["host", "disk", None])
+async def test_a_reused_encoders_kv_survives_a_spill_before_the_first_step(name, tier, tmp_path):
+    lower = {"host": {"host_pages": 200}, "disk": {"disk_path": tmp_path, "disk_size": "8MiB"}}
+    scope = scope_for(name)
+    async with checked_manager(config_for(name, **lower.get(tier, {}))) as manager:
+        engine = FakeEngine(manager)
+        await engine.serve([0], **scope)
+        async with manager.request([1], **scope) as cache:
+            await cache.suspend()
+            if tier:
+                await manager.sleep()
+            else:
+                with pytest.raises(kvflow.OutOfPagesError):
+                    await manager.sleep(timeout=0.01)
+            await manager.wake()
+            await cache.resume()
+            assert not cache.needs_encoder
+            await engine.feed(cache, [1], **scope)
+
+
 @pytest.mark.parametrize(
     ("name", "limit", "media", "error", "cause"),
     [
