@@ -10,7 +10,7 @@ import selectors
 import signal
 import time
 from asyncio import _enter_task, _get_running_loop, _leave_task, _set_running_loop
-from collections.abc import Awaitable, Callable, Generator, Sized
+from collections.abc import Awaitable, Callable, Generator
 from threading import get_ident, main_thread
 from types import FrameType
 from typing import Any, Self, TypeVar
@@ -48,7 +48,6 @@ class Runner:
         self._opened, self._thread = True, get_ident()
         selector, self._readable = selectors.EpollSelector(), select.poll()
         self._readable.register(selector, select.POLLIN)
-        self._files: Sized = getattr(selector, "_fd_to_key", selector.get_map())
         self._closer = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector))
         self._loop: Any = self._closer.get_loop()
         self._context = contextvars.copy_context()
@@ -126,14 +125,8 @@ class Runner:
         if get_ident() != self._thread or self._interrupted or _get_running_loop():
             raise self._refusal()
         # The loop has no public way to say whether a turn, which costs ten times this, is needed.
-        loop = self._loop
-        ready, timers = loop._ready, loop._scheduled
-        if (
-            ready
-            # Its own pipe alone has no news but signals: other threads add straight to `ready`.
-            or ((len(self._files) > 1 or loop._signal_handlers) and self._readable.poll(0))
-            or (timers and timers[0].when() <= time.monotonic())
-        ):
+        ready, timers = self._loop._ready, self._loop._scheduled
+        if ready or self._readable.poll(0) or (timers and timers[0].when() <= time.monotonic()):
             for _ in range(_TURNS_PER_POLL):
                 self._turn()
                 if not ready:
