@@ -205,7 +205,8 @@ class Queues:
                     cache = await leader.cache.fork(request_id=job.cache.request_id)
                 except KVFlowError:
                     break
-                if job.leader is not leader:  # One of the two has ended meanwhile.
+                # Meanwhile one of the two may have ended, or a clear may have come.
+                if job.leader is not leader or cache._request.stale:
                     cache.cancel()
                     continue
                 self._take_out(job)
