@@ -14,7 +14,7 @@ from typing import Any
 
 from kvflow.batch import Batch, PendingTokens
 from kvflow.cache import Cache
-from kvflow.errors import AuditError, InvalidStateError, KVFlowError
+from kvflow.errors import AuditError, DeviceError, InvalidStateError, KVFlowError
 from kvflow.manager import KVCacheManager
 from kvflow.scheduler import Generation, Scheduler, Step
 from kvflow.testing.simulator.streams import Stream
@@ -174,5 +174,7 @@ def meddle(worker: Worker, subject: object, probability: float = 1) -> None:
     expected = InvalidStateError if foreign and worker.serving else KVFlowError
     if error is not None and not isinstance(error, expected):
         raise AuditError(f"{event}: {name} raised {error!r}") from error
-    if observe(worker, subject) != before:
+    # Any call may be the first to find that the device has broken down, which ends every request.
+    found_broken = isinstance(error, DeviceError) and worker.broken
+    if observe(worker, subject) != before and not found_broken:
         raise AuditError(f"{event}: {name} changed something")
