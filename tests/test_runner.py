@@ -158,6 +158,15 @@ def test_another_loop_and_a_call_within_a_wait_are_refused():
             asyncio.run(manager.acquire(TOKENS))
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A shell's background jobs ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c")
 @pytest.mark.parametrize("waiting", [False, True])
 def test_ctrl_c_in_the_middle_of_a_change_is_put_off_until_its_end(waiting):
     with pytest.raises(KeyboardInterrupt), kvflow.Runner() as run:  # noqa: PT012

@@ -130,7 +130,7 @@ async def flood(url, seed):
 
 def test_processes_that_flood_a_folder_leave_it_within_its_size(folder, tmp_path):
     command = [sys.executable, __file__, f"{folder.url}?size=4MiB"]
-    environment = {"PYTHONPATH": ":".join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": ":".join(sys.path)}
     writers = [subprocess.Popen([*command, str(seed)], env=environment) for seed in range(3)]
     assert [writer.wait(100) for writer in writers] == [0, 0, 0]
     assert 2 * MIB < size_of(tmp_path) <= 4 * MIB

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import itertools
+import os
 import random
 import shutil
 import subprocess
@@ -172,7 +173,7 @@ async def test_a_writer_that_stops_leaves_whole_pages_and_holds_nobody_up(place,
     async with store_of(place.url) as store:
         await store.clear()
         command = [sys.executable, __file__, place.url]
-        environment = {"PYTHONPATH": ":".join(sys.path)}
+        environment = os.environ | {"PYTHONPATH": ":".join(sys.path)}
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as writer:
             try:
                 written = [int(writer.stdout.readline()) for _ in range(5)][-1]
