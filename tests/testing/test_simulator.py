@@ -103,6 +103,10 @@ def test_seeds_pass_make_every_public_call_and_reach_the_hard_cases(monkeypatch)
         assert not expected - counts.keys()
 
 
+def test_a_read_whose_end_finds_the_device_broken_may_release_its_request():
+    assert simulate(40322).counts["break down"] == 1
+
+
 def test_a_new_public_call_is_missed_until_it_has_an_action(monkeypatch):
     monkeypatch.setattr(Cache, "polish", lambda cache: None, raising=False)
     unmade = spy_on_public_calls(monkeypatch)

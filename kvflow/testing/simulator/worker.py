@@ -97,15 +97,22 @@ class Worker:
     def _watch_loads(self) -> None:
         """Whoever gets a freed page often wants the same bytes in it, and would notice nothing."""
         offload = self.manager._offload
-        load_hit = offload.load_hit
+        load_hit, read = offload.load_hit, offload._stores.load
+        live: list[Any] = []  # As a read ends. Reporting that may rightly release its request.
 
-        async def watched(sequence: Any) -> Any:
+        async def watched_read(pages: Any) -> Any:
+            sources = await read(pages)
+            live[:] = (request.sequence for request in self.manager._placements)
+            return sources
+
+        async def watched_hit(sequence: Any) -> Any:
             sources = await load_hit(sequence)
-            if not any(request.sequence is sequence for request in self.manager._placements):
+            if sequence not in live:
                 self.world.fail(WrongBytesError("pages were freed under a store's read"))
             return sources
 
-        offload.load_hit = watched  # type: ignore[method-assign]
+        offload._stores.load = watched_read  # type: ignore[method-assign]
+        offload.load_hit = watched_hit  # type: ignore[method-assign]
 
     def _decide(self, device: StreamDevice, operation: Operation) -> None:
         """A load into a freed page seldom meets its victim, so this does not wait for that."""
