@@ -107,6 +107,10 @@ def test_a_read_whose_end_finds_the_device_broken_may_release_its_request():
     assert simulate(40322).counts["break down"] == 1
 
 
+def test_no_pass_runs_twice_over_a_recurrent_state_after_a_refused_commit():
+    assert simulate(79871).counts["refused"] > 1
+
+
 def test_a_new_public_call_is_missed_until_it_has_an_action(monkeypatch):
     monkeypatch.setattr(Cache, "polish", lambda cache: None, raising=False)
     unmade = spy_on_public_calls(monkeypatch)

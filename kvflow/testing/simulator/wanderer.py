@@ -117,19 +117,20 @@ class Wanderer(Client):
         await self._random.choice((self._cache, self._batch)).reserve(count)
         self._reserved = min(self._cache.committed_tokens + count, len(self._row.job.tokens))
 
-    def _run_pass(self) -> list[int]:
+    def _run_pass(self, *, refused: bool = False) -> list[int]:
         """The tokens to commit: all that is reserved, or else far more than is."""
         cache, start, end = self._cache, self._cache.committed_tokens, self._reserved
         if end <= start:
             return [0] * 1000
-        row = Row(cache, self._row.provenance, end, end)
-        self._worker.engine.launch(self._stream, [row])
+        if not refused:  # It would be run again, and a recurrent state cannot take that.
+            self._worker.engine.launch(self._stream, [Row(cache, self._row.provenance, end, end)])
         self._reserved = 0
         return self._row.job.tokens[start:end]
 
     @_move(5, *_RUNNING)
     async def _commit(self) -> None:
-        await self._cache.commit(self._run_pass())
+        sequence = self._cache._request.sequence
+        await self._cache.commit(self._run_pass(refused=sequence.known < sequence.committed))
 
     @_move(2)
     async def _advance(self) -> None:
