@@ -1,8 +1,13 @@
 #include "python/read_tokens.h"
 
+#include <cstddef>
 #include <cstring>
 #include <memory>
 #include <string>
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
 
 namespace nb = nanobind;
 
@@ -37,20 +42,43 @@ inline bool read_small(PyObject* item, Token& out) {
 #endif
 }
 
-// `beyond` items follow these in the list.
-bool read_all_small(PyObject* const* items, Py_ssize_t size, Token* out, Py_ssize_t beyond = 0) {
-  constexpr int kAhead = 64, kAtOnce = 8;
-  const Py_ssize_t end = std::min(size, size + beyond - kAhead);
-  Py_ssize_t index = 0;
-  for (; index + kAtOnce <= end; index += kAtOnce) {
-#pragma GCC unroll 8
-    for (int at = 0; at < kAtOnce; ++at) {
-      if (at % 2 == 0) __builtin_prefetch(items[index + at + kAhead]);  // Two ints share a line.
-      if (!read_small(items[index + at], out[index + at])) return false;
+#if defined(__SSE2__) && PYLONG_BITS_IN_DIGIT == 30
+#if PY_VERSION_HEX >= 0x030C0000
+constexpr size_t kSizeAt = offsetof(PyLongObject, long_value.lv_tag);
+constexpr int64_t kOneDigit = 1 << _PyLong_NON_SIZE_BITS, kImmortalFlag = 4;
+#else
+constexpr size_t kSizeAt = offsetof(PyVarObject, ob_size);
+constexpr int64_t kOneDigit = 1, kImmortalFlag = 0;
+#endif
+
+// The same for eight that are not 0. One load takes an int's size, its digit and its padding.
+[[gnu::no_sanitize_address]] inline bool read_eight(PyObject* const* items, Token* out) {
+  __m128i sizes = _mm_setzero_si128(), digits[4];
+  for (int pair = 0; pair < 4; ++pair) {
+    PyObject *first = items[2 * pair], *second = items[2 * pair + 1];
+    if (!PyLong_CheckExact(first) || !PyLong_CheckExact(second)) [[unlikely]]
+      return false;
+    const __m128i a = _mm_loadu_si128(reinterpret_cast<__m128i*>(uintptr_t(first) + kSizeAt));
+    const __m128i b = _mm_loadu_si128(reinterpret_cast<__m128i*>(uintptr_t(second) + kSizeAt));
+    sizes |= _mm_unpacklo_epi64(a, b) ^ kOneDigit;
+    digits[pair] = _mm_unpackhi_epi32(a, b);
+  }
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm_unpacklo_epi64(digits[0], digits[1]));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 4), _mm_unpacklo_epi64(digits[2], digits[3]));
+  return _mm_movemask_epi8(_mm_cmpeq_epi32(sizes & ~kImmortalFlag, _mm_setzero_si128())) == 0xffff;
+}
+#else
+inline bool read_eight(PyObject* const*, Token*) { return false; }
+#endif
+
+bool read_all_small(PyObject* const* items, Py_ssize_t size, Token* out) {
+  for (Py_ssize_t index = 0; index < size;) {
+    while (index + 8 <= size && read_eight(items + index, out + index)) index += 8;
+    for (const Py_ssize_t end = std::min(index + 8, size); index < end; ++index) {
+      if (!read_small(items[index], out[index])) return false;
     }
   }
-  while (index < size && read_small(items[index], out[index])) ++index;
-  return index == size;
+  return true;
 }
 
 void read_items(nb::handle source, const char* what, TokenList& out) {
@@ -123,11 +151,10 @@ bool is_list_of_first(nb::handle source, Tokens expected) {
   if (!PyList_CheckExact(source.ptr())) return false;
   const Py_ssize_t size = PyList_GET_SIZE(source.ptr());
   if (!size || size > std::ssize(expected)) return false;
-  Token read[256];
+  Token read[1024];
   for (Py_ssize_t done = 0; done < size; done += std::ssize(read)) {
     const Py_ssize_t count = std::min(size - done, std::ssize(read));
-    if (!read_all_small(PySequence_Fast_ITEMS(source.ptr()) + done, count, read,
-                        size - done - count) ||
+    if (!read_all_small(PySequence_Fast_ITEMS(source.ptr()) + done, count, read) ||
         std::memcmp(read, &expected[done], count * sizeof(Token)))
       return false;
   }

@@ -112,6 +112,26 @@ async def test_tokens_come_in_any_integer_container(convert):
         assert await manager.probe(tokens) == 39
 
 
+@pytest.mark.parametrize("odd", [0, 2**30 - 1, 2**30, 2**31 - 1, np.int32(7)])
+async def test_a_list_is_read_like_an_array_wherever_an_unusual_token_lies(odd):
+    async with rig() as (manager, engine):
+        for place in range(19):
+            tokens = prompt(place + 1, 19)
+            tokens[place] = odd
+            await engine.serve(tokens)
+            assert await manager.probe(np.array([*tokens, 1])) == 19
+
+
+@pytest.mark.parametrize("bad", [-1, 2**31, 2**64 + 1, 1.0, None, "1"])
+async def test_a_bad_token_is_named_wherever_it_lies(bad):
+    async with rig() as (manager, _):
+        for place in range(19):
+            tokens = prompt(1, 19)
+            tokens[place] = bad
+            with pytest.raises(kvflow.InvalidArgumentError, match=f"item {place} "):
+                manager.create(tokens)
+
+
 async def test_eviction_is_oldest_first_and_tail_first_and_a_probe_refreshes_nothing():
     async with rig(pages=8) as (manager, engine):
         await engine.serve(prompt(1, 64))
