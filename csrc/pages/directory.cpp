@@ -11,7 +11,24 @@ constexpr Page kNewPage = [] {
   page.users = 1, page.live = true;
   return page;
 }();
-constexpr int kLooksPerRemoval = 16, kPrefetchedAhead = 24;
+constexpr Page kFreePage;
+constexpr int kLooksPerRemoval = 16;
+
+// Most ids fall by one along a run, whose records were last used too long ago to be in the cache.
+template <class Id>
+class FallingIds {
+ public:
+  // Calls `prefetch` for those that are likely to come soon after `id`.
+  void pass(Id id, auto&& prefetch) {
+    const int64_t at = static_cast<int64_t>(id);
+    if (std::exchange(last_, at) != at + 1) fetched_ = at;
+    while (fetched_ > std::max<int64_t>(at - kAhead, 0)) prefetch(static_cast<Id>(--fetched_));
+  }
+
+ private:
+  static constexpr int kAhead = 24;
+  int64_t last_ = 0, fetched_ = 0;
+};
 
 }  // namespace
 
@@ -270,15 +287,16 @@ void PageDirectory::evict_run(PageId victim, size_t most) {
   size_t count = 0;
   double age = 0;
   NodeId node = records_[victim].node, below = kNoNode;
+  FallingIds<PageId> next_pages;
+  FallingIds<NodeId> next_nodes;
   for (PageId id = victim; count < most && node != kNoNode; id = records_[id].links.next) {
     const Page& page = records_[id];
     if (page.node != node || page.busy || page.hosted || page.held_on_host) break;
     if (tree[node].child != below || tree[node].sequences) break;
     run_[count] = id, run_nodes_[count++] = node;
     age += now - page.used_at;
-    // Most ids fall by one along a run, which was last used too long ago to be in the cache.
-    __builtin_prefetch(&page - std::min<size_t>(kPrefetchedAhead, size_t(id)), 1);
-    tree.prefetch(NodeId(size_t(node) - std::min<size_t>(kPrefetchedAhead, size_t(node))));
+    next_pages.pass(id, [&](PageId ahead) { __builtin_prefetch(&records_[ahead], 1); });
+    next_nodes.pass(node, [&](NodeId ahead) { tree.prefetch(ahead); });
     node = tree[below = node].parent;
   }
   if (!count) return evict(victim, kDevice);
@@ -288,7 +306,7 @@ void PageDirectory::evict_run(PageId victim, size_t most) {
     events.withdraw(id);
     Page& page = records_[id];
     pools[kDevice].give_back(0, page.slot, page.foreign ? Contents::kForeign : Contents::kOwn);
-    page = {};
+    std::memcpy(&page, &kFreePage, sizeof page);  // An assignment is built up on the stack.
   }
   ids_.give_back(ids);
   counters[kDevice][0].evictions += count;
