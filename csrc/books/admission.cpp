@@ -130,7 +130,7 @@ Outcome Admission::place(Sequence& sequence, const Promise& promise, Needs&& nee
     sequence.residence = Residence::kDevice;
     sequence.blocks = layout.blocks_for(capacity);
     sequence.committed = committed;
-    sequence.next_stale = 0;
+    sequence.next_stale = sequence.plain_reserves_end = sequence.plain_commits_end = 0;
     sequence.reserved = std::max(sequence.reserved, committed);
     sequence.failures_seen = 0;
   } else {

@@ -4,7 +4,7 @@
 
 namespace kvflow {
 
-NodeId Publisher::find_or_add(NodeId parent, Tokens tokens) {
+inline NodeId Publisher::find_or_add(NodeId parent, Tokens tokens) {
   PrefixTree& tree = pages.tree;
   if (!tree[parent].children()) return tree.add(parent, tokens);
   auto [before, after] = tree.neighbours(parent, tokens);
@@ -75,7 +75,7 @@ void Publisher::publish_blocks(Sequence& sequence, int max_blocks) {
   if (begin >= end) return;
   bool swapped = false;
   int block = begin;
-  for (; block < end && pages.tree[node].children(); ++block) {
+  for (; block < end && (pages.tree[node].children() || end - begin == 1); ++block) {
     node = find_or_add(
         node, Tokens(sequence.tokens).subspan(block * layout.block_tokens, layout.block_tokens));
     for (int group : layout.block_groups) swapped |= share(sequence, group, block, node);

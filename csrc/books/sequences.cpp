@@ -1,6 +1,5 @@
 #include "books/sequences.h"
 
-#include <memory_resource>
 #include <ranges>
 
 namespace kvflow {
@@ -10,9 +9,8 @@ std::shared_ptr<Sequence> new_sequence() {
 #ifdef __SANITIZE_ADDRESS__
   return std::make_shared<Sequence>();
 #else
-  // Side by side, since a step visits every row. The interpreter's lock guards the pool.
-  static auto& pool = *new std::pmr::unsynchronized_pool_resource;
-  return std::allocate_shared<Sequence>(std::pmr::polymorphic_allocator<Sequence>(&pool));
+  static auto& memory = *new RecordMemory;
+  return std::allocate_shared<Sequence>(std::pmr::polymorphic_allocator<Sequence>(&memory));
 #endif
 }
 
@@ -171,13 +169,14 @@ void Sequences::restart(Sequence& sequence) {
 }
 
 void Sequences::close(Sequence& sequence) {
-  sequence.open = sequence.running = false;
+  sequence.open = false;
+  sequence.set_running(false);
   vacate(sequence);
   pages.policy->closed(sequence);
   pages.tree.marks.release(
       Tokens(sequence.tokens).first(std::min(sequence.prompt_length, sequence.known())));
   // The caller may keep its handle for long after.
-  sequence.tokens = TokenList();
+  spare_tokens.give_back(std::exchange(sequence.tokens, {}));
   sequence.keys = std::vector<Key>();
   sequence.page_keys = std::vector<Key>();
   sequence.notes.reset();

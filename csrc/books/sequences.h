@@ -1,6 +1,7 @@
 // The open sequences: what each is promised and waits for, and how it leaves the device.
 #pragma once
 
+#include "books/sequence_memory.h"
 #include "pages/allocator.h"
 
 namespace kvflow {
@@ -60,6 +61,7 @@ struct Sequences {
   Allocator& allocator;
   std::vector<std::shared_ptr<Sequence>> all{};
   uint64_t opened = 0;
+  SpareTokenLists spare_tokens{};
   std::vector<PageId> listed{};  // Scratch.
 
  private:

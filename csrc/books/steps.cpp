@@ -18,34 +18,84 @@ using std::to_string;
 
 }  // namespace
 
+inline void Steps::find_plain_ends(Sequence& sequence) const {
+  const int block_tokens = layout.block_tokens;
+  const int room = sequence.blocks * block_tokens - layout.extra_tokens;
+  sequence.plain_reserves_end = sequence.snapshot_due ? 0 : std::min(room, sequence.max_reserved);
+  sequence.plain_commits_end = 0;
+  if (sequence.committed != sequence.known() || !sequence.filled || !sequence.state_exact ||
+      sequence.dummy || layout.has_drafts || has_surplus(sequence))
+    return;
+  const int next_block = sequence.publishing ? (sequence.published + 1) * block_tokens : INT32_MAX;
+  sequence.plain_commits_end =
+      std::min(sequence.max_committed, std::min(next_block, sequence.next_stale) - 1);
+}
+
+void Steps::for_plain_rows(Rows rows, auto&& visit) const {
+  auto other = others.begin();
+  for (size_t row = 0; row < rows.size(); ++row) {
+    if (other != others.end() && other->row == row)
+      ++other;
+    else
+      visit(*rows[row]);
+  }
+}
+
 Outcome Steps::reserve(Rows rows, std::span<const int> counts) {
+  others.resize(rows.size());
+  Other* other = others.data();
+  for (size_t row = 0; row < rows.size(); ++row) {
+    Sequence& sequence = *rows[row];
+    const int start = sequence.committed;
+    if (counts[row] == 1 && start == sequence.reserved && start < sequence.plain_reserves_end &&
+        sequence.waits.empty()) [[likely]]
+      sequence.reserved = start + 1, sequence.step = 1;
+    else
+      other++->row = row;
+  }
+  others.resize(other - others.data());
+  auto undo = [&] {
+    for_plain_rows(rows, [](Sequence& plain) { --plain.reserved, --plain.step; });
+  };
+  try {
+    const Outcome outcome = reserve_others(rows, counts);
+    if (outcome != Outcome::kDone) undo();
+    return outcome;
+  } catch (...) {
+    undo();
+    throw;
+  }
+}
+
+Outcome Steps::reserve_others(Rows rows, std::span<const int> counts) {
   const int block_tokens = layout.block_tokens, extra_tokens = layout.extra_tokens;
   growing.clear();
   bool may_wait = false;
-  for (size_t row = 0; row < rows.size(); ++row) {
-    Sequence& sequence = *rows[row];
-    if (sequence.read_only) refuse(rows, row, "a prefetch cannot reserve");
-    if (counts[row] > sequence.max_reserved - sequence.committed)
-      refuse_reserve(sequence, counts[row]);
+  for (const Other& other : others) {
+    Sequence& sequence = *rows[other.row];
+    const int count = counts[other.row];
+    if (sequence.read_only) refuse(rows, other.row, "a prefetch cannot reserve");
+    if (count > sequence.max_reserved - sequence.committed) refuse_reserve(sequence, count);
     may_wait |= sequence.snapshot_due | !sequence.waits.empty();
-    const int end =
-        std::min(sequence.committed + counts[row] + extra_tokens, sequence.max_reserved);
-    if (end > sequence.blocks * block_tokens) {
-      growing.emplace_back(&sequence, layout.blocks_for(end) - sequence.blocks);
+    const int end = std::min(sequence.committed + count + extra_tokens, sequence.max_reserved);
+    if (const int lacking = end - sequence.blocks * block_tokens; lacking > 0) {
+      growing.emplace_back(&sequence, lacking <= block_tokens ? 1 : layout.blocks_for(lacking));
       __builtin_prefetch(&sequence.holdings.front());
     }
   }
   bool busy = false;
-  for (Sequence* sequence : may_wait ? rows : Rows()) {
-    if (sequence->snapshot_due) publisher.take_snapshot(*sequence);
-    sequence->snapshot_due = false;
-    busy |= sequences.waiting(*sequence);
+  for (const Other& other : may_wait ? others : std::span<Other>()) {
+    Sequence& sequence = *rows[other.row];
+    if (sequence.snapshot_due) publisher.take_snapshot(sequence);
+    sequence.snapshot_due = false;
+    busy |= sequences.waiting(sequence);
   }
   if (Outcome outcome = grow(busy); outcome != Outcome::kDone) return outcome;
-  for (size_t row = 0; row < rows.size(); ++row) {
-    Sequence& sequence = *rows[row];
-    sequence.step = counts[row];
-    sequence.reserved = std::max(sequence.reserved, sequence.committed + counts[row]);
+  for (const Other& other : others) {
+    Sequence& sequence = *rows[other.row];
+    sequence.step = counts[other.row];
+    sequence.reserved = std::max(sequence.reserved, sequence.committed + sequence.step);
+    find_plain_ends(sequence);
   }
   return Outcome::kDone;
 }
@@ -120,9 +170,9 @@ void Steps::check_commit(Rows rows, size_t row, int count, const Token* tokens) 
 // Returns whether this completes its prompt.
 bool Steps::commit_row(Sequence& sequence, int count, const Token* tokens) {
   const int start = sequence.committed, end = start + count;
-  if (tokens && count && end > sequence.known() && !sequence.dummy)
-    sequence.tokens.insert(sequence.tokens.end(), tokens + (sequence.known() - start),
-                           tokens + count);
+  if (tokens && count && !sequence.dummy) {
+    for (int at = sequence.known(); at < end; ++at) sequence.tokens.push_back(tokens[at - start]);
+  }
   sequence.state_exact = end == sequence.reserved && (count || sequence.state_exact);
   if (layout.has_drafts && count && end >= sequence.prompt_length)
     drop_drafts(sequence, start + sequence.step - end);
@@ -140,51 +190,50 @@ bool Steps::commit_row(Sequence& sequence, int count, const Token* tokens) {
   return end >= sequence.prompt_length;
 }
 
-// One reserved token of output, with nothing unusual about it.
-inline bool Steps::decodes_one(const Sequence& sequence, int count) const {
-  const int start = sequence.committed;
-  __builtin_prefetch(sequence.tokens.data() + sequence.known(), 1);
-  return (count == 1) & (sequence.reserved == start + 1) & (start == sequence.known()) &
-         (start < sequence.max_committed) & !sequence.dummy & sequence.filled &
-         !has_surplus(sequence);
-}
-
-// What `commit_row` comes to for such rows.
-void Steps::commit_decoded(Rows rows, const Token* tokens) {
-  const int block_tokens = layout.block_tokens;
-  for (Sequence* sequence : rows) {
-    sequence->tokens.push_back(*tokens++);
-    sequence->state_exact = true, sequence->step = 0;
-    const int end = ++sequence->committed;
-    if (end >= (sequence->published + 1) * block_tokens) publisher.publish_blocks(*sequence);
-    if (end >= sequence->next_stale) drop_unneeded(*sequence);
+void Steps::commit_plain_rows(Rows rows, const int* counts, const Token* tokens) {
+  others.resize(rows.size());
+  Other* other = others.data();
+  const int plain_count = tokens ? 1 : -1;
+  for (size_t row = 0, next = 0; row < rows.size(); next += counts[row++]) {
+    Sequence& sequence = *rows[row];
+    const int end = sequence.committed + 1;
+    if (counts[row] == plain_count && end <= sequence.plain_commits_end &&
+        end == sequence.reserved && sequence.step == 1 &&
+        sequence.tokens.size() != sequence.tokens.capacity()) [[likely]] {
+      sequence.tokens.push_back(tokens[next]);
+      sequence.committed = end, sequence.step = 0;
+    } else {
+      *other++ = {row, next};
+      __builtin_prefetch(&pages.tree[sequence.tip], 1);
+      __builtin_prefetch(sequence.holdings.data());
+    }
   }
+  others.resize(other - others.data());
 }
 
 std::vector<int> Steps::commit(Rows rows, std::span<const int> counts, const Token* tokens,
                                Ticket fence, bool publish) {
-  // Schedulers put the rows that decode first.
-  size_t decoded = 0;
-  if (tokens && !layout.has_drafts) {
-    while (decoded < rows.size() && decodes_one(*rows[decoded], counts[decoded])) ++decoded;
+  commit_plain_rows(rows, counts.data(), tokens);
+  auto own = [&](const Other& other) { return tokens ? tokens + other.first_token : nullptr; };
+  try {
+    for (const Other& other : others) check_commit(rows, other.row, counts[other.row], own(other));
+  } catch (...) {
+    for_plain_rows(rows, [](Sequence& plain) {
+      --plain.committed, ++plain.step;
+      plain.tokens.pop_back();
+    });
+    throw;
   }
-  auto for_other_rows = [&](auto&& visit) {
-    const Token* next = tokens + decoded;
-    for (size_t row = decoded; row < rows.size(); ++row) {
-      visit(row, next);
-      if (next) next += counts[row];
-    }
-  };
-  for_other_rows([&](size_t row, const Token* own) { check_commit(rows, row, counts[row], own); });
   for (Sequence* sequence : fence != kNoTicket || !publish ? rows : Rows()) {
     if (fence != kNoTicket) sequence->fence = fence;
     sequence->publishing &= publish;
   }
-  commit_decoded(rows.first(decoded), tokens);
   std::vector<int> prompts_done;
-  for_other_rows([&](size_t row, const Token* own) {
-    if (commit_row(*rows[row], counts[row], own)) prompts_done.push_back(row);
-  });
+  for (const Other& other : others) {
+    Sequence& sequence = *rows[other.row];
+    if (commit_row(sequence, counts[other.row], own(other))) prompts_done.push_back(other.row);
+    find_plain_ends(sequence);
+  }
   return prompts_done;
 }
 

@@ -51,15 +51,17 @@ struct PolicyNotes {
   virtual ~PolicyNotes() = default;
 };
 
-// What every decode step reads comes first, in two cache lines: a large batch is bound by them.
+// What every decode step reads comes first, in one cache line: a large batch is bound by them.
 struct alignas(64) Sequence {
   TokenList tokens;  // The prompt, and every later token whose id is known.
+  int committed = 0;
+  int reserved = 0;  // Where the furthest reservation ends.
+  int step = 0;      // The tokens of the latest reservation.
+  // From before these positions, reserving or committing one token only moves the position.
+  int plain_reserves_end = 0, plain_commits_end = 0;
   std::vector<Ticket> waits;
   int prompt_length;
   int max_committed, max_reserved;
-  int committed = 0;
-  int reserved = 0;      // Where the furthest reservation ends.
-  int step = 0;          // The tokens of the latest reservation.
   int blocks = 0;        // The length of each table that grows.
   int published = 0;     // The depth of `tip`.
   int next_stale = 0;    // No block goes stale before it has committed this many tokens.
@@ -94,6 +96,10 @@ struct alignas(64) Sequence {
   int shared = 0;                       // How far another prompt is known to run with this one.
   std::unique_ptr<PolicyNotes> notes;
 
+  // How often any sequence has stopped running. The interpreter's lock guards it.
+  static inline uint64_t stops = 0;
+
+  void set_running(bool now) { stops += !now, running = now; }
   int known() const { return static_cast<int>(tokens.size()); }
   Position position(const Layout& layout) const { return layout.at(committed, encoder); }
 

@@ -63,7 +63,7 @@ constexpr PyGetSetDef quick_field(const char* name) {
   setter write = nullptr;
   if constexpr (!std::is_null_pointer_v<decltype(set)>) {
     write = [](PyObject* self, PyObject* value, void*) {
-      return nb::inst_ptr<Class>(self)->*set = value == Py_True, 0;
+      return std::invoke(set, *nb::inst_ptr<Class>(self), value == Py_True), 0;
     };
   }
   return {name, read, write, nullptr, nullptr};

@@ -10,9 +10,9 @@ constexpr size_t kOutputRoom = 1024;
 std::shared_ptr<Sequence> open(Books& books, nb::bytes scope, nb::handle prompt,
                                std::vector<std::pair<int, nb::bytes>> media, int max_committed,
                                int max_reserved) {
-  TokenList tokens;
   // With room for some output, so that the first decode step does not copy the prompt.
-  tokens.reserve(std::min<size_t>(max_committed, nb::len_hint(prompt) + kOutputRoom));
+  TokenList tokens = books.sequences.spare_tokens.take(
+      std::min<size_t>(max_committed, nb::len_hint(prompt) + kOutputRoom));
   read_integers(prompt, "the prompt", tokens);
   std::vector<MediaItem> items;
   for (const auto& [start, digest] : media) items.push_back({start, text(digest)});
@@ -40,7 +40,7 @@ void bind_requests(nb::module_& module, nb::class_<Books>& books) {
       quick_field<Sequence, &Sequence::prompt_length>("prompt_length"),
       quick_field<Sequence, &Sequence::max_committed>("max_committed"),
       quick_field<Sequence, &Sequence::committed>("committed"),
-      quick_field<Sequence, &Sequence::running, &Sequence::running>("running"),
+      quick_field<Sequence, &Sequence::running, &Sequence::set_running>("running"),
       {}};
   static PyType_Slot slots[] = {{Py_tp_getset, fields}, {}};
   nb::class_<Sequence>(module, "Sequence", nb::type_slots(slots))

@@ -15,8 +15,18 @@ struct RowList {
     for (nb::handle one : owners) rows.push_back(&nb::cast<Sequence&>(one));
   }
 
+  // Or -1.
+  int64_t first_not_running() {
+    if (all_ran_at == Sequence::stops) return -1;
+    auto found = std::ranges::find(rows, false, &Sequence::running);
+    if (found != rows.end()) return found - rows.begin();
+    all_ran_at = Sequence::stops;
+    return -1;
+  }
+
   nb::tuple owners;
   std::vector<Sequence*> rows;
+  std::optional<uint64_t> all_ran_at;
 };
 
 // The places of `now` that held another object, or none, in `before`. No object is read.
@@ -127,11 +137,7 @@ void bind_steps(nb::module_& module, nb::class_<Books>& books) {
   bind_outputs(module);
   nb::class_<RowList>(module, "Rows")
       .def(nb::init<const nb::list&>())
-      .def("first_not_running",
-           [](const RowList& self) {
-             auto found = std::ranges::find(self.rows, false, &Sequence::running);
-             return found == self.rows.end() ? -1 : found - self.rows.begin();
-           })
+      .def("first_not_running", &RowList::first_not_running)
       .def("committed", &column<&Sequence::committed>)
       .def("steps", &column<&Sequence::step>)
       .def("measure", [](const RowList& self, int group) {

@@ -158,3 +158,29 @@ async def test_a_batch_changes_every_row_or_none():
             await batch.commit([1, 2, 3, 4], 2)
         assert [cache.committed_tokens for cache in caches] == [15, 15]
         await release(caches)
+
+
+async def test_rows_that_only_decode_are_put_back_when_another_is_refused():
+    def positions():
+        tables = batch.tables(0)
+        return tables.lengths.tolist(), [cache.committed_tokens for cache in caches]
+
+    async with rig(pages=5, admission="max_utilization") as (manager, engine):
+        caches, rows = await prefilled(manager, engine, [3, 4, 5], max_new_tokens=70)
+        batch = manager.batch(caches)
+        for step in range(4):
+            before = positions()
+            for count, error in ((99, kvflow.RequestTooLargeError), (60, kvflow.OutOfPagesError)):
+                with pytest.raises(error):
+                    await batch.reserve([1, count, 1])
+                assert positions() == before
+            await batch.reserve(1)
+            reserved = positions()
+            with pytest.raises(kvflow.InvalidArgumentError, match="row 1"):
+                await batch.commit([7, 7, 7, 7], [1, 2, 1])
+            assert positions() == reserved
+            rows = [[*row, step] for row in rows]
+            engine.forward_batch(batch, rows)
+            await batch.commit([step] * 3)
+        await release(caches)
+        assert [await engine.serve([*row, 0]) for row in rows] == [7, 8, 9]
