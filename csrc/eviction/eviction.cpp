@@ -20,7 +20,7 @@ void Eviction::cached(const Sequence& sequence, PageId id, int block) {
 }
 
 void Eviction::published(const Sequence& sequence, BlockRange blocks) {
-  if (!has_disk() && !Notes::of(sequence).tenant) return;
+  if (!has_disk() && !(ranking.quotas.active() && Notes::of(sequence).tenant)) return;
   for (int group : pages_.layout.block_groups) {
     for (int block = blocks.begin; block < blocks.end; ++block)
       cached(sequence, sequence.holdings[group].pages[block], block);
