@@ -93,7 +93,8 @@ class EventStream(ObjectReceiveStream[Event]):
 
     async def receive(self) -> Event:
         self._source.gate.check_thread()
-        await checkpoint()
+        if self._unread or self._closed or self._source.ended:
+            await checkpoint()
         while not (self._unread or self._closed or self._source.ended):
             await self._arrived.wait()
         return self.receive_nowait()

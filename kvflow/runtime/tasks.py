@@ -33,7 +33,7 @@ class Signal:
     __slots__ = ("awaited",)
 
     def __init__(self) -> None:
-        self.awaited: anyio.Event | None = None
+        self.awaited: asyncio.Event | None = None
 
     def notify(self) -> None:
         if self.awaited is not None:
@@ -42,7 +42,7 @@ class Signal:
 
     async def wait(self) -> None:
         if self.awaited is None:
-            self.awaited = anyio.Event()
+            self.awaited = asyncio.Event()  # anyio's looks its back end up each time.
         await self.awaited.wait()
 
 
