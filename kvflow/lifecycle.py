@@ -8,6 +8,7 @@ raises leaves the state as it was. kvflow.placement is the second machine, which
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -104,11 +105,11 @@ class _Event(AsyncEvent):
         transition.prepare_for(self.name)
         self._from[_BY_NAME[transition.source]].append(transition)
 
-    def _trigger(self, event_data: Any) -> Awaitable[bool]:  # type: ignore[override]
-        for transition in self._from[event_data.model.state]:
-            if not transition.guard or getattr(event_data.model, transition.guard)():
+    def _trigger(self, event_data: Any, request: Any) -> Awaitable[bool]:  # type: ignore[override]
+        for transition in self._from[request.state]:
+            if not transition.guard or getattr(request, transition.guard)():
                 return transition.execute(event_data)
-        raise illegal(self.name, event_data.model.state)
+        raise illegal(self.name, request.state)
 
 
 class _Machine(AsyncMachine):
@@ -116,9 +117,7 @@ class _Machine(AsyncMachine):
 
     transition_cls = _Transition
     event_cls = _Event
-
-    def process_context(self, func: Callable[[], Awaitable[bool]], model: Any) -> Awaitable[bool]:  # type: ignore[override]
-        return func()
+    process_context = staticmethod(operator.call)  # type: ignore[assignment]
 
 
 def machine_options() -> dict[str, Any]:

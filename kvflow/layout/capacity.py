@@ -31,7 +31,6 @@ class Capacity:
     def pages_needed(
         self,
         length: int,
-        *,
         prompt_length: int = 0,
         committed: int = 0,
         step: int | None = None,

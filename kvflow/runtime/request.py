@@ -147,11 +147,7 @@ class Request:
     def pages_needed(self, length: int) -> list[int]:
         sequence = self.sequence
         return self.room.capacity.pages_needed(
-            length,
-            prompt_length=sequence.prompt_length,
-            committed=sequence.committed,
-            step=self.step,
-            encoded=sequence.encoder_length,
+            length, sequence.prompt_length, sequence.committed, self.step, sequence.encoder_length
         )
 
     def promise(self, length: int | None = None) -> list[int]:
