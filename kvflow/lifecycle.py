@@ -117,7 +117,7 @@ class _Machine(AsyncMachine):
 
     transition_cls = _Transition
     event_cls = _Event
-    process_context = staticmethod(operator.call)  # type: ignore[assignment]
+    process_context: Any = operator.call  # A builtin, so it is not bound to the machine.
 
 
 def machine_options() -> dict[str, Any]:
