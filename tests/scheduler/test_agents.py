@@ -1,11 +1,14 @@
 """Samples of one prompt, limits on sharing, hints, and small requests passing a large one."""
 
+import asyncio
 import random
 
 import pytest
+from rigs import stays_pending
 from serving import MODELS, POLICIES, config, expected, prompt, serving
 
 import kvflow
+from kvflow.testing import ControlledDevice
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -30,6 +33,23 @@ async def test_no_sample_is_forked_from_kv_that_a_clear_has_overtaken():
         await engine.step()
         await engine.manager.clear()
         await engine.finish(*samples)
+        assert [one.tokens for one in samples] == [expected(tokens, 5)] * 2
+        assert [one.reused_tokens for one in samples] == [0, 0]
+
+
+async def test_a_fork_that_a_clear_overtakes_while_it_waits_for_room_is_dropped():
+    device, tokens = ControlledDevice(), prompt(1, 75)
+    async with serving(config(14, host_pages=50, device=device)) as (scheduler, engine):
+        device.hold("device_to_host")  # The leader takes every free page, so its fork must wait.
+        await engine.finish(scheduler.submit(prompt(2, 9 * 16), max_new_tokens=1))
+        samples = scheduler.submit(tokens, max_new_tokens=5, n=2)
+        await engine.step()
+        finishing = asyncio.create_task(engine.finish(*samples))
+        await stays_pending(finishing)
+        clearing = asyncio.create_task(engine.manager.clear())
+        await asyncio.sleep(0)
+        device.release()
+        await asyncio.gather(clearing, finishing)
         assert [one.tokens for one in samples] == [expected(tokens, 5)] * 2
         assert [one.reused_tokens for one in samples] == [0, 0]
 
