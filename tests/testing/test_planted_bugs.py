@@ -175,7 +175,7 @@ def failed_clear_forgotten(plant):
             raise
 
 
-def idle_worker_writes_back_at_closing(plant):
+def idle_instance_writes_back_at_closing(plant):
     """It takes the store's generation for its own, and keeps the pages that it has."""
 
     @plant(Lifetime, "_wind_down")
@@ -300,7 +300,7 @@ BUGS = {
     clear_that_skips_the_stores: (WrongBytesError, "before clear", with_a_store),
     hand_off_after_a_clear: (WrongBytesError, "before a clear", with_a_shared_store),
     failed_clear_forgotten: (WrongBytesError, "before clear", with_a_shared_store),
-    idle_worker_writes_back_at_closing: (WrongBytesError, "before clear", with_a_shared_store),
+    idle_instance_writes_back_at_closing: (WrongBytesError, "before clear", with_a_shared_store),
     unpublished_request_shared_after_a_hand_off: (
         WrongBytesError,
         "unpublished",

@@ -14,10 +14,10 @@ from kvflow.events import Cleared, Event, Gap, Removed, Stored
 from kvflow.testing.checked import LeakError
 from kvflow.testing.simulator.calls import meddle
 from kvflow.testing.simulator.faults import note_fault
-from kvflow.testing.simulator.worker import Worker
+from kvflow.testing.simulator.instance import Instance
 from kvflow.testing.simulator.world import TICK
 
-Action = Callable[[Worker], Awaitable[None]]
+Action = Callable[[Instance], Awaitable[None]]
 _ACTIONS: list[Action] = []
 
 
@@ -29,53 +29,53 @@ def action(weight: int) -> Callable[[Action], Action]:
     return register
 
 
-def start_action(worker: Worker, chosen: Action | None = None, within: int = 25) -> None:
+def start_action(instance: Instance, chosen: Action | None = None, within: int = 25) -> None:
     """One action within this many ticks, in a task that may be cancelled."""
-    world = worker.world
+    world = instance.world
     drawn = chosen or world.random.choice(_ACTIONS)
 
     async def main() -> None:
         await asyncio.sleep(TICK * world.random.randint(0, within))
-        world.note(drawn.__name__.replace("_", " "), worker.name)
+        world.note(drawn.__name__.replace("_", " "), instance.name)
         if drawn not in (restart, roll_out, roll_out_a_revision) and world.chance(0.15):
             world.later(3, task.cancel)
-        await drawn(worker)
+        await drawn(instance)
 
-    task = worker.spawn(main())
+    task = instance.spawn(main())
 
 
 @action(2)
-async def keep(worker: Worker) -> None:
-    random, job = worker.world.random, worker.world.job(worker.manager)
+async def keep(instance: Instance) -> None:
+    random, job = instance.world.random, instance.world.job(instance.manager)
     seconds = random.choice((None, 5 * TICK))
-    worker.manager.keep(job.prompt, priority=random.randint(0, 2), seconds=seconds, **job.scope)
+    instance.manager.keep(job.prompt, priority=random.randint(0, 2), seconds=seconds, **job.scope)
 
 
 @action(2)
-async def prefetch(worker: Worker) -> None:
-    job = worker.world.job(worker.manager)
-    await worker.manager.prefetch(job.prompt, **job.scope)
+async def prefetch(instance: Instance) -> None:
+    job = instance.world.job(instance.manager)
+    await instance.manager.prefetch(job.prompt, **job.scope)
 
 
 @action(1)
-async def probe(worker: Worker) -> None:
-    job = worker.world.job(worker.manager)
-    await worker.manager.probe(job.prompt, **job.scope)
+async def probe(instance: Instance) -> None:
+    job = instance.world.job(instance.manager)
+    await instance.manager.probe(job.prompt, **job.scope)
 
 
 @action(3)
-async def clear(worker: Worker) -> None:
-    await _clear_by(worker, worker.manager.clear)
+async def clear(instance: Instance) -> None:
+    await _clear_by(instance, instance.manager.clear)
 
 
-async def _clear_by(worker: Worker, call: Callable[[], Awaitable[None]]) -> None:
-    world, clears = worker.world, worker.world.clears
-    worker.floor = clears.epoch = epoch = clears.epoch + 1
-    world.note("epoch", (epoch, worker.name))
+async def _clear_by(instance: Instance, call: Callable[[], Awaitable[None]]) -> None:
+    world, clears = instance.world, instance.world.clears
+    instance.floor = clears.epoch = epoch = clears.epoch + 1
+    world.note("epoch", (epoch, instance.name))
     try:
         await call()
     except StoreError:
-        if not world.faulted and worker.serving:
+        if not world.faulted and instance.serving:
             raise
         world.note("failed clear")
     else:
@@ -83,84 +83,84 @@ async def _clear_by(worker: Worker, call: Callable[[], Awaitable[None]]) -> None
 
 
 @action(2)
-async def set_revision(worker: Worker) -> None:
+async def set_revision(instance: Instance) -> None:
     """To a new one, to the fleet's newest, or to one that it has had before."""
-    world = worker.world
+    world = instance.world
     new = f"step-{next(world.numbers)}"
-    names = new, new, world.newest_revision, worker.revisions[0]
-    await _revise(worker, world.random.choice(names))
+    names = new, new, world.newest_revision, instance.revisions[0]
+    await _revise(instance, world.random.choice(names))
 
 
-async def _revise(worker: Worker, revision: str) -> None:
-    world, repeated = worker.world, revision in worker.revisions
-    world.note("to an earlier revision" if repeated else "to revision", (revision, worker.name))
+async def _revise(instance: Instance, revision: str) -> None:
+    world, repeated = instance.world, revision in instance.revisions
+    world.note("to an earlier revision" if repeated else "to revision", (revision, instance.name))
     world.revised, world.newest_revision = True, revision
-    worker.revisions.append(revision)
-    call = partial(worker.manager.set_revision, revision)
-    await (_clear_by(worker, call) if repeated else call())
+    instance.revisions.append(revision)
+    call = partial(instance.manager.set_revision, revision)
+    await (_clear_by(instance, call) if repeated else call())
 
 
 @action(3)
-async def sleep(worker: Worker) -> None:
+async def sleep(instance: Instance) -> None:
     """Requests that still run are given the time to end, or are not."""
-    world, manager = worker.world, worker.manager
-    worker.sleeps += 1
-    alone = worker.sleeps if worker.sleeps == worker.wakes + 1 else None
+    world, manager = instance.world, instance.manager
+    instance.sleeps += 1
+    alone = instance.sleeps if instance.sleeps == instance.wakes + 1 else None
     try:
         with contextlib.suppress(OutOfPagesError):
             await manager.sleep(timeout=world.random.choice((3 * TICK, 30 * TICK, 3)))
-            world.note("asleep", worker.name)
+            world.note("asleep", instance.name)
             if (
-                worker.sleeps == alone
+                instance.sleeps == alone
                 and not world.pages
-                and any(one.pages and one.pages.size for one in worker.devices)
+                and any(one.pages and one.pages.size for one in instance.devices)
             ):
                 raise LeakError("device memory is still mapped after sleep")
             await asyncio.sleep(TICK * world.random.choice((0, 2, 10)))
             if world.chance(0.3):
-                await set_revision(worker)
+                await set_revision(instance)
     finally:
         await manager.wake()
-        worker.wakes += 1
+        instance.wakes += 1
 
 
 @action(2)
-async def resize(worker: Worker) -> None:
-    world = worker.world
+async def resize(instance: Instance) -> None:
+    world = instance.world
     tier = world.random.choice(["host"] + ["device"] * (not world.pages) + ["disk"] * world.disks)
     size = int(world.config.device_size * world.random.choice((0, 0.5, 0.7, 0.9, 1, 2)))
     world.note("to size", (tier, size))
-    worker.resized = True
+    instance.resized = True
     try:
-        await worker.manager.resize(tier, size, timeout=world.random.choice((3 * TICK, 30)))
+        await instance.manager.resize(tier, size, timeout=world.random.choice((3 * TICK, 30)))
     except (ConfigError, OutOfPagesError):
         return
     except InvalidStateError:
-        if worker.sleeps == worker.wakes:
+        if instance.sleeps == instance.wakes:
             raise
     else:
         world.note("resized")
 
 
 @action(2)
-async def set_quota(worker: Worker) -> None:
-    world, random = worker.world, worker.world.random
+async def set_quota(instance: Instance) -> None:
+    world, random = instance.world, instance.world.random
     size = world.config.device_size
     cached, running = (random.choice((None, 0, size // 4, size // 2)) for _ in range(2))
-    worker.has_quota |= running is not None
+    instance.has_quota |= running is not None
     tenant, weight = random.choice("ab"), random.choice((0.1, 1, 3))
-    worker.manager.set_quota(tenant, cached=cached, running=running, weight=weight)
+    instance.manager.set_quota(tenant, cached=cached, running=running, weight=weight)
 
 
 @action(2)
-async def expect_return(worker: Worker) -> None:
-    for cache in worker.caches[-3:]:
-        cache.expect_return(worker.world.random.choice((0, 3 * TICK, 100)))
+async def expect_return(instance: Instance) -> None:
+    for cache in instance.caches[-3:]:
+        cache.expect_return(instance.world.random.choice((0, 3 * TICK, 100)))
 
 
 @action(1)
-async def warm_up(worker: Worker) -> None:
-    world, manager, random = worker.world, worker.manager, worker.world.random
+async def warm_up(instance: Instance) -> None:
+    world, manager, random = instance.world, instance.manager, instance.world.random
     tokens = random.randint(1, min(world.length, manager.max_sequence_length))
     state = random.choice(("prefill", "decode"))
     with contextlib.suppress(OutOfPagesError):
@@ -173,10 +173,10 @@ async def warm_up(worker: Worker) -> None:
 
 
 @action(2)
-async def meddle_with_anything(worker: Worker) -> None:
+async def meddle_with_anything(instance: Instance) -> None:
     for _ in range(3):
-        meddle(worker, worker.world.random.choice((worker.manager, *worker.caches[-2:])))
-        await asyncio.sleep(worker.world.delay())
+        meddle(instance, instance.world.random.choice((instance.manager, *instance.caches[-2:])))
+        await asyncio.sleep(instance.world.delay())
 
 
 def _apply(blocks: set[tuple[str, str, int]], event: Event) -> None:
@@ -188,10 +188,10 @@ def _apply(blocks: set[tuple[str, str, int]], event: Event) -> None:
 
 
 @action(2)
-async def follow_events(worker: Worker) -> None:
+async def follow_events(instance: Instance) -> None:
     """A router's view, kept by events alone, equals the next snapshot."""
-    world = worker.world
-    with worker.manager.events(max_blocks=world.random.choice((3, 1000, 1000))) as stream:
+    world = instance.world
+    with instance.manager.events(max_blocks=world.random.choice((3, 1000, 1000))) as stream:
         events: list[Event] = [*stream.snapshot()]
         with anyio.move_on_after(TICK * world.random.randint(1, 30)):
             if world.chance(0.3):  # A reader that falls behind.
@@ -207,78 +207,78 @@ async def follow_events(worker: Worker) -> None:
             _apply(followed, event)
         for event in stream.snapshot():
             _apply(held, event)
-        if followed != held and Gap() not in events and worker.serving:
+        if followed != held and Gap() not in events and instance.serving:
             raise AuditError(f"events and a snapshot differ in {len(followed ^ held)} blocks")
         if world.chance(0.5):
             await stream.aclose()
 
 
 @action(2)
-async def damage(worker: Worker) -> None:
-    world = worker.world
-    for store in worker.stores if world.fault_rate else ():
+async def damage(instance: Instance) -> None:
+    world = instance.world
+    for store in instance.stores if world.fault_rate else ():
         note_fault(world, "lost pages")
         chosen = [key for key in store.keys if world.chance(0.3)]
         (store.vanish if world.chance(0.5) else store.corrupt)(chosen)
 
 
 @action(1)
-async def outage(worker: Worker) -> None:
+async def outage(instance: Instance) -> None:
     """The shared store is gone for a while, and often the weights change meanwhile."""
-    world, store = worker.world, worker.world.remote
+    world, store = instance.world, instance.world.remote
     if store is None or store.down:
         return
     note_fault(world, "store down", store)
     store.down = True
     try:
         if world.chance(0.7):
-            start_action(worker, clear, within=0)
+            start_action(instance, clear, within=0)
         await asyncio.sleep(world.random.choice((2 * TICK, 15 * TICK, 5)))
     finally:
         store.down = False
 
 
 @action(1)
-async def break_down(worker: Worker) -> None:
-    if worker.world.chance(0.3):
-        worker.world.faulted = True  # What it was handing off is lost with it.
-        worker.world.random.choice(worker.devices).break_down()
+async def break_down(instance: Instance) -> None:
+    if instance.world.chance(0.3):
+        instance.world.faulted = True  # What it was handing off is lost with it.
+        instance.world.random.choice(instance.devices).break_down()
 
 
 @action(2)
-async def lose_a_rank(worker: Worker) -> None:
-    if worker.cluster:
-        note_fault(worker.world, "silent rank")
-        worker.cluster.lose_a_rank()
+async def lose_a_rank(instance: Instance) -> None:
+    if instance.cluster:
+        note_fault(instance.world, "silent rank")
+        instance.cluster.lose_a_rank()
 
 
 @action(1)
-async def close(worker: Worker) -> None:
-    if worker.world.chance(0.3):
-        await worker.close()
+async def close(instance: Instance) -> None:
+    if instance.world.chance(0.3):
+        await instance.close()
 
 
 @action(1)
-async def restart(worker: Worker) -> None:
-    if worker.restarting:
+async def restart(instance: Instance) -> None:
+    if instance.restarting:
         return
-    worker.restarting = True
-    await worker.close()
-    successor = Worker(worker.world, worker.fleet, worker.disks)
+    instance.restarting = True
+    await instance.close()
+    successor = Instance(instance.world, instance.fleet, instance.disks)
     await successor.open()
-    worker.fleet[worker.fleet.index(worker)] = successor
+    instance.fleet[instance.fleet.index(instance)] = successor
 
 
-async def roll_out(worker: Worker) -> None:
+async def roll_out(instance: Instance) -> None:
     """One manager takes new weights, and then the others are replaced."""
-    await clear(worker)
-    for other in [one for one in worker.fleet if one is not worker]:
+    await clear(instance)
+    for other in [one for one in instance.fleet if one is not instance]:
         await restart(other)
 
 
-async def roll_out_a_revision(worker: Worker) -> None:
+async def roll_out_a_revision(instance: Instance) -> None:
     """One manager takes a revision, and then the others do."""
-    await _revise(worker, revision := f"step-{next(worker.world.numbers)}")
-    for other in worker.fleet:
-        if other is not worker and other.serving:
+    await _revise(instance, revision := f"step-{next(instance.world.numbers)}")
+    for other in instance.fleet:
+        if other is not instance and other.serving:
             await _revise(other, revision)

@@ -17,8 +17,8 @@ from kvflow.cache import Cache
 from kvflow.errors import AuditError, DeviceError, InvalidStateError, KVFlowError
 from kvflow.manager import KVCacheManager
 from kvflow.scheduler import Generation, Scheduler, Step
+from kvflow.testing.simulator.instance import Instance
 from kvflow.testing.simulator.streams import Stream
-from kvflow.testing.simulator.worker import Worker
 
 Table = dict[type, list[Callable[[Any], object]]]
 
@@ -128,10 +128,10 @@ def describe(subject: object) -> list[object]:
     return [value.tolist() if hasattr(value, "tolist") else value for value in values]
 
 
-def observe(worker: Worker, subject: object) -> list[object]:
+def observe(instance: Instance, subject: object) -> list[object]:
     """All that a call which is refused must leave as it is."""
     own = subject.stats() if isinstance(subject, Scheduler) else None
-    return [worker.stats(), worker.manager.available_tokens(), own, describe(subject)]
+    return [instance.stats(), instance.manager.available_tokens(), own, describe(subject)]
 
 
 def _refusal(call: Callable[[Any], object], subject: object) -> Exception | None:
@@ -153,28 +153,28 @@ def _refusal_in_a_thread(call: Callable[[Any], object], subject: object) -> Exce
     return errors[0]
 
 
-def meddle(worker: Worker, subject: object, probability: float = 1) -> None:
+def meddle(instance: Instance, subject: object, probability: float = 1) -> None:
     """Perhaps make one call from the tables on `subject`, and check that nothing has changed."""
-    world = worker.world
+    world = instance.world
     if not world.chance(probability):
         return
     table = world.random.choice((QUERIES, QUERIES, MISUSES, MISUSES, MISUSES, FROM_ANOTHER_THREAD))
     calls = next((calls for kind, calls in table.items() if isinstance(subject, kind)), None)
     if calls is None:
         return
-    call, before = world.random.choice(calls), observe(worker, subject)
+    call, before = world.random.choice(calls), observe(instance, subject)
     name = ".".join(call.__code__.co_names[:2]) if inspect.isfunction(call) else "len"
     foreign = table is FROM_ANOTHER_THREAD
     event = "other thread" if foreign else "query" if table is QUERIES else "misuse"
     world.note(event, (type(subject).__name__, name, getattr(subject, "request_id", "")))
     error = (_refusal_in_a_thread if foreign else _refusal)(call, subject)
-    over = not worker.serving or getattr(subject, "state", "") in ("draining", "released")
+    over = not instance.serving or getattr(subject, "state", "") in ("draining", "released")
     if error is None and table is not QUERIES and not (foreign and over):
         raise AuditError(f"{event}: {name} was not refused")
-    expected = InvalidStateError if foreign and worker.serving else KVFlowError
+    expected = InvalidStateError if foreign and instance.serving else KVFlowError
     if error is not None and not isinstance(error, expected):
         raise AuditError(f"{event}: {name} raised {error!r}") from error
     # Any call may be the first to find that the device has broken down, which ends every request.
-    found_broken = isinstance(error, DeviceError) and worker.broken
-    if observe(worker, subject) != before and not found_broken:
+    found_broken = isinstance(error, DeviceError) and instance.broken
+    if observe(instance, subject) != before and not found_broken:
         raise AuditError(f"{event}: {name} changed something")

@@ -24,9 +24,9 @@ from kvflow.errors import (
 from kvflow.testing.engine import WrongBytesError
 from kvflow.testing.simulator.actions import clear, set_revision
 from kvflow.testing.simulator.calls import meddle
+from kvflow.testing.simulator.instance import Instance
 from kvflow.testing.simulator.provenance import Provenance
 from kvflow.testing.simulator.streams import Row, Stream
-from kvflow.testing.simulator.worker import Worker
 from kvflow.testing.simulator.world import TICK, Job
 
 _MAX_STEPS = 7  # After these, each step is as large as it may be.
@@ -55,10 +55,10 @@ class _Ticket:
 class Client:
     """One stream, and one request or a batch of a few."""
 
-    def __init__(self, worker: Worker, stream: Stream | None = None) -> None:
-        self._worker, self._world, self._manager = worker, worker.world, worker.manager
-        self._random = worker.world.random
-        self._stream = stream or self._random.choice(worker.streams)
+    def __init__(self, instance: Instance, stream: Stream | None = None) -> None:
+        self._instance, self._world, self._manager = instance, instance.world, instance.manager
+        self._random = instance.world.random
+        self._stream = stream or self._random.choice(instance.streams)
         self._decode_limit: int | None = None
         self._rows: list[Served] = []
         self._interrupted = self._impatient = False
@@ -69,7 +69,7 @@ class Client:
         world = self._world
         way = self._random.choice(("never",) * 8 + ("task", "task_twice", "scope", "cache"))
         scope: anyio.CancelScope
-        mid_read = self._impatient = bool(self._worker.stores) and world.chance(0.3)
+        mid_read = self._impatient = bool(self._instance.stores) and world.chance(0.3)
         if mid_read and way == "never":
             way = "task"
 
@@ -106,11 +106,11 @@ class Client:
                 self._interrupted = True
                 self._random.choice(self._rows).cache.cancel()
 
-        task = self._worker.spawn(main())
+        task = self._instance.spawn(main())
 
     def _start_successor(self) -> None:
         """It comes at once, and may be given the pages that a read or a pass was meant for."""
-        successor = Client(self._worker)
+        successor = Client(self._instance)
         successor.start(successor.serve)
 
     async def serve(self) -> None:
@@ -131,7 +131,7 @@ class Client:
             async with (row := self._create(job, prefilled=True)).cache as cache:
                 await cache.resume()
                 world.note("prefilled", cache.request_id)
-                self._worker.engine.fill(cache, row.provenance.content())
+                self._instance.engine.fill(cache, row.provenance.content())
                 await self._run(batched=False)
             return
         async with contextlib.AsyncExitStack() as stack:
@@ -140,9 +140,9 @@ class Client:
             if row.cache.reused_tokens and world.chance(0.15):
                 limit = self._random.randrange(row.cache.reused_tokens)
                 world.note("limit_reuse", (row.cache.request_id, limit))
-                self._worker.stats()
+                self._instance.stats()
                 await row.cache.limit_reuse(limit)
-                self._worker.stats()
+                self._instance.stats()
                 self._admitted(row, limit)
             batched = world.chance(0.3)
             for _ in range(self._random.randint(0, 2) if batched else 0):
@@ -150,7 +150,7 @@ class Client:
             await self._run(batched)
 
     def _options(self, job: Job) -> dict[str, Any]:
-        self._world.note("create", (name := self._worker.request_id(), job))
+        self._world.note("create", (name := self._instance.request_id(), job))
         return job.scope | {
             "tenant": self._random.choice(self._world.tenants),
             "max_new_tokens": job.new_tokens,
@@ -160,19 +160,19 @@ class Client:
         }
 
     def _adopt(self, job: Job, cache: Cache, provenance: Provenance) -> Served:
-        self._worker.caches.append(cache)
+        self._instance.caches.append(cache)
         self._rows.append(Served(job, cache, provenance))
         return self._rows[-1]
 
     def _create(self, job: Job, **options: Any) -> Served:
         cache = self._manager.create(job.prompt, **self._options(job), **options)
-        return self._adopt(job, cache, self._worker.provenance(job))
+        return self._adopt(job, cache, self._instance.provenance(job))
 
     async def _acquire(self, stack: contextlib.AsyncExitStack, job: Job, **options: Any) -> Served:
         early = ["look up first"] * (9 if self._impatient else 1)
         way = self._random.choice(("request", "acquire", "resume", *early))
         if way in ("request", "acquire"):
-            provenance = self._worker.provenance(job)
+            provenance = self._instance.provenance(job)
             options |= self._options(job)
             if way == "request":
                 held: Any = self._manager.request(job.prompt, **options)
@@ -187,9 +187,9 @@ class Client:
             row.cache.look_up()
             await asyncio.sleep(self._world.delay() / 4)
         if self._world.chance(0.04):  # The weights change while it waits.
-            await set_revision(self._worker)
-        row.provenance.floor = self._worker.floor
-        row.provenance.since = len(self._worker.revisions) - 1
+            await set_revision(self._instance)
+        row.provenance.floor = self._instance.floor
+        row.provenance.since = len(self._instance.revisions) - 1
         await row.cache.resume()
         return row
 
@@ -216,7 +216,7 @@ class Client:
         world, sender = self._world, ticket.provenance
         await asyncio.sleep(TICK * self._random.choice((0, 0, 0, 2, 10)))
         if world.chance(0.08):
-            await clear(self._worker)
+            await clear(self._instance)
         try:
             row = self._create(ticket.job, prefilled=ticket.text)
         except RequestTooLargeError:  # This device has shrunk.
@@ -230,7 +230,7 @@ class Client:
                 world.note("ticket refused", cache.request_id)
                 return
             world.note("taken over", cache.request_id)
-            carried = self._worker.has_pages(cache)
+            carried = self._instance.has_pages(cache)
             if carried and ticket.taken:
                 raise AuditError(f"{cache.request_id} was let in on a ticket that had been used")
             if carried and sender.epoch is not None and sender.epoch < row.provenance.oldest:
@@ -260,7 +260,7 @@ class Client:
         for row in self._rows:
             if row.provenance.secret and self._world.snoopers:
                 self._world.snoopers -= 1
-                snooper = Client(self._worker)
+                snooper = Client(self._instance)
                 snooper.start(partial(snooper._snoop, row.job))
 
     @staticmethod
@@ -301,10 +301,10 @@ class Client:
                 row.provenance.stop_publishing()
             passes.append(Row(row.cache, row.provenance, start + count, start + reserve))
             tokens += row.job.tokens[start : start + count]
-        self._worker.engine.launch(self._stream, passes, batch if world.chance(0.5) else None)
+        self._instance.engine.launch(self._stream, passes, batch if world.chance(0.5) else None)
         if world.chance(0.5):
             self._stream.run_until(self._stream.launched)
-        meddle(self._worker, batch or cache, 0.05)
+        meddle(self._instance, batch or cache, 0.05)
         if delay := world.delay():
             await asyncio.sleep(delay)
         if alone and world.chance(0.03):
@@ -315,7 +315,7 @@ class Client:
             raise _GaveUp
         if batch is not None and publish and world.chance(0.6):
             pending = await batch.advance(counts)
-            meddle(self._worker, pending, 0.1)
+            meddle(self._instance, pending, 0.1)
             if world.chance(0.7):
                 self._supply()
             self._unsupplied.append((pending, tokens))
@@ -349,11 +349,11 @@ class Client:
         elif len(world.tasks) < 10 and world.chance(0.2 if row.provenance.secret else 0.06):
             self._supply()
             with contextlib.suppress(OutOfPagesError):
-                self._start_fork(row, await row.cache.fork(request_id=self._worker.request_id()))
+                self._start_fork(row, await row.cache.fork(request_id=self._instance.request_id()))
         elif world.remote and row.cache.state == "decode" and world.chance(0.3):
             self._supply()
             if world.chance(0.15):
-                await self._random.choice((clear, clear, set_revision))(self._worker)
+                await self._random.choice((clear, clear, set_revision))(self._instance)
             if await self._hand_off(row):
                 raise _GaveUp
 
@@ -362,9 +362,9 @@ class Client:
         world.note("fork", (parent.cache.request_id, cache.request_id))
         shared = max(cache.committed_tokens, job.prompt_length)
         job = attrs.evolve(job, tokens=job.tokens[:shared] + world.tokens(len(job.tokens) - shared))
-        child = Client(self._worker, self._stream)
+        child = Client(self._instance, self._stream)
         child._decode_limit = self._decode_limit
-        plain = self._worker.engine.content(job.tokens, job.scope)
+        plain = self._instance.engine.content(job.tokens, job.scope)
         child._adopt(job, cache, parent.provenance.inherited(plain))
 
         async def work() -> None:
@@ -375,16 +375,16 @@ class Client:
 
     async def _hand_off(self, row: Served) -> bool:
         """To any manager, and at times to two at once. Returns whether a ticket was given."""
-        world, worker, provenance = self._world, self._worker, row.provenance
-        cleared = provenance.epoch is not None and provenance.epoch < worker.floor
+        world, instance, provenance = self._world, self._instance, row.provenance
+        cleared = provenance.epoch is not None and provenance.epoch < instance.floor
         revised = (
-            provenance.epoch is not None and len(worker.revisions) > provenance.began_under + 1
+            provenance.epoch is not None and len(instance.revisions) > provenance.began_under + 1
         )
         committed = row.cache.committed_tokens
         try:
             text = await row.cache.hand_off()
         except StoreError:
-            if not world.faulted and worker.serving and not provenance.overtaken:
+            if not world.faulted and instance.serving and not provenance.overtaken:
                 raise
             world.note("hand-off refused", row.cache.request_id)
             return False
@@ -398,6 +398,6 @@ class Client:
             claims = self._random.choice((1, 1, 1, 2))
             ticket = _Ticket(text, job, provenance.inherited(provenance.plain), claims)
             for _ in range(claims):
-                heir = Client(self._random.choice(worker.fleet))
+                heir = Client(self._random.choice(instance.fleet))
                 heir.start(partial(heir._take_over, ticket))
         return True

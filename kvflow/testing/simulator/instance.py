@@ -31,7 +31,7 @@ from kvflow.testing.simulator.world import TICK, Job, World
 from kvflow.testing.store import ControlledStore
 
 
-class Worker:
+class Instance:
     """Its devices are its own, its disks go to its successor, and the remote store is shared.
 
     It has a device and perhaps a disk for each rank.
@@ -39,9 +39,9 @@ class Worker:
 
     engine: StreamEngine | Cluster
 
-    def __init__(self, world: World, fleet: list[Worker], disks: list[ControlledStore]) -> None:
+    def __init__(self, world: World, fleet: list[Instance], disks: list[ControlledStore]) -> None:
         self.world, self.fleet, self.disks = world, fleet, disks
-        self.name = f"worker-{next(world.numbers)}"
+        self.name = f"instance-{next(world.numbers)}"
         self.streams = [Stream() for _ in range(world.random.randint(1, 3))]
         self.revisions = [world.newest_revision]
         shared = [world.remote] if world.remote else []

@@ -12,9 +12,9 @@ from kvflow.errors import AuditError, ConfigError, KVFlowError
 from kvflow.testing.simulator import actions
 from kvflow.testing.simulator.clients import Client
 from kvflow.testing.simulator.faults import note_fault, raising_logger
+from kvflow.testing.simulator.instance import Instance
 from kvflow.testing.simulator.scheduled import ScheduledLoad
 from kvflow.testing.simulator.wanderer import Wanderer
-from kvflow.testing.simulator.worker import Worker
 from kvflow.testing.simulator.world import TICK, World
 from kvflow.testing.store import ControlledStore
 from kvflow.testing.virtual_time import StallError, run_in_virtual_time
@@ -63,17 +63,17 @@ class _Run:
 
     def __init__(self, world: World) -> None:
         self._world, self._random = world, world.random
-        self._fleet: list[Worker] = []
+        self._fleet: list[Instance] = []
         self._turns_per_stats = self._random.choice((1, *[100] * 31))
 
     def after_turn(self) -> None:
         world = self._world
         world.turns += 1
         try:
-            for worker in self._fleet if world.failure is None else ():
-                worker.manager.audit()
+            for instance in self._fleet if world.failure is None else ():
+                instance.manager.audit()
                 if world.turns % self._turns_per_stats == 0:
-                    worker.stats()
+                    instance.stats()
         except AuditError as error:
             world.fail(error)
 
@@ -88,35 +88,37 @@ class _Run:
         with raising_logger(world) if world.chance(0.1) else contextlib.nullcontext():
             try:
                 for _ in range(self._random.choice((1, 2, 2, 3)) if world.remote else 1):
-                    await (worker := self._new_worker()).open()
-                    self._fleet.append(worker)
+                    await (instance := self._new_instance()).open()
+                    self._fleet.append(instance)
                 await self._load()
                 deadline.cancel()
-                for worker in self._fleet:
-                    await worker.check_idle()
-                    for name, tier in worker.stats().tiers.items():
+                for instance in self._fleet:
+                    await instance.check_idle()
+                    for name, tier in instance.stats().tiers.items():
                         if tier.reused_tokens:
                             world.note(f"reuse from {name}", tier.reused_tokens)
             except Exception as error:
                 world.fail(error)
-            for worker in self._fleet:
-                await worker.close()
+            for instance in self._fleet:
+                await instance.close()
 
-    def _new_worker(self) -> Worker:
+    def _new_instance(self) -> Instance:
         world = self._world
         while True:
             try:
                 disks = [ControlledStore() for _ in range(world.ranks or 1) if world.disks]
-                return Worker(world, self._fleet, disks)
+                return Instance(world, self._fleet, disks)
             except ConfigError:
                 world.draw_config()
 
     def _stall(self) -> StallError:
-        caches = [one for worker in self._fleet for one in worker.caches if one.state != "released"]
+        caches = [
+            one for instance in self._fleet for one in instance.caches if one.state != "released"
+        ]
         lines = [f"  {cache!r} on {cache.tier}: {cache.why_waiting()}" for cache in caches]
         return StallError("\n".join([f"work is left after {_DEADLINE:g} virtual seconds", *lines]))
 
-    def _worker(self) -> Worker:
+    def _instance(self) -> Instance:
         return self._random.choice(self._fleet)
 
     async def _load(self) -> None:
@@ -126,9 +128,9 @@ class _Run:
         world.repeats = 0.4 if comes_back else 0.7
         scheduled = world.chance(0.25 if world.config.admission == "guaranteed" else 0.5)
         if scheduled:
-            ScheduledLoad(self._worker()).start()
+            ScheduledLoad(self._instance()).start()
         for _ in range(random.choice((0, 0, 1, 1, 2, 4))):
-            actions.start_action(self._worker())
+            actions.start_action(self._instance())
         clients = (0, 0, 1) if scheduled else (2, 3) if comes_back else (2, 3, 3, 4, 6)
         await self._wave(random.choice(clients))
         world.repeats = 1
@@ -140,12 +142,12 @@ class _Run:
         for _ in range(random.choice((1, 1, 1, 1, 1, 2)) if comes_back else 0):
             await self._interlude()
             if world.chance(0.3):
-                actions.start_action(self._worker(), within=8)
+                actions.start_action(self._instance(), within=8)
             await self._wave(random.randint(1, 3))
 
-    async def _wave(self, clients: int, only: Worker | None = None) -> None:
+    async def _wave(self, clients: int, only: Instance | None = None) -> None:
         for _ in range(clients):
-            (Wanderer if self._world.chance(0.25) else Client)(only or self._worker()).start()
+            (Wanderer if self._world.chance(0.25) else Client)(only or self._instance()).start()
         await self._world.until_over()
         self._world.at_next.clear()
 
@@ -156,7 +158,7 @@ class _Run:
             await asyncio.sleep(20 * TICK)
         snapshot = (remote.snapshot(), clears.floor) if remote and world.chance(0.15) else None
         for _ in range(self._random.choice((1, 1, 2, 3))):
-            actions.start_action(self._worker(), self._random.choice(_INTERLUDES), within=0)
+            actions.start_action(self._instance(), self._random.choice(_INTERLUDES), within=0)
             await world.until_over()
         if snapshot is not None:
             note_fault(world, "rolled back")
@@ -171,16 +173,16 @@ class _Run:
         world.note("recover", ask)
         rate, world.fault_rate = world.fault_rate, 0
         await asyncio.sleep(_RECOVERY)
-        serving = [worker for worker in self._fleet if worker.serving]
-        for worker in serving * 2 if ask else ():
-            await worker.manager.probe([0] * (world.config.tokens_per_block + 1))
+        serving = [instance for instance in self._fleet if instance.serving]
+        for instance in serving * 2 if ask else ():
+            await instance.manager.probe([0] * (world.config.tokens_per_block + 1))
             await asyncio.sleep(20 * TICK)
         if ask or not any(event == "rolled back" for _, event, _ in world.record):
-            clears.floor = max([clears.floor, *(worker.floor for worker in serving)])
+            clears.floor = max([clears.floor, *(instance.floor for instance in serving)])
         if ask:
             clears.settled = clears.epoch
-            for worker in serving:
-                worker.floor = clears.floor
+            for instance in serving:
+                instance.floor = clears.floor
         clears.in_touch, world.fault_rate = True, rate
 
 

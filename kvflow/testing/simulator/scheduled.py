@@ -16,9 +16,9 @@ from kvflow.testing.simulator.actions import clear, set_revision, sleep
 from kvflow.testing.simulator.calls import meddle
 from kvflow.testing.simulator.counters import check_none_fell
 from kvflow.testing.simulator.faults import Mischief, misbehave
+from kvflow.testing.simulator.instance import Instance
 from kvflow.testing.simulator.provenance import Provenance
 from kvflow.testing.simulator.streams import Row
-from kvflow.testing.simulator.worker import Worker
 from kvflow.testing.simulator.world import TICK, Job
 
 
@@ -37,17 +37,17 @@ class _Payload:
 
 
 class ScheduledLoad:
-    def __init__(self, worker: Worker) -> None:
-        world = self._world = worker.world
-        self._worker, self._random, self._stream = worker, world.random, worker.streams[0]
+    def __init__(self, instance: Instance) -> None:
+        world = self._world = instance.world
+        self._instance, self._random, self._stream = instance, world.random, instance.streams[0]
         self._budget = self._random.randint(max(2, world.length // 2), 2 * world.length)
         self._scheduler = Scheduler(
-            worker.manager,
+            instance.manager,
             max_batch_size=self._random.choice((1, 2, 3, 8, 8, 8)),
             max_batch_tokens=self._budget,
             ageing_steps=self._random.choice((1, 256)),
             min_shared_tokens=self._random.choice((1, world.config.tokens_per_block, 64)),
-            fixed_tables=world.chance(0.1) and worker.manager.max_sequence_length < 1000,
+            fixed_tables=world.chance(0.1) and instance.manager.max_sequence_length < 1000,
             on_status=misbehave if world.chance(0.1) else None,
         )
         self._clients = self._random.randint(2, 6)
@@ -57,15 +57,15 @@ class ScheduledLoad:
         self._floor = 0, 0  # The epoch and the revision on which every request was last restarted.
 
     def start(self) -> None:
-        self._worker.spawn(self._run())
+        self._instance.spawn(self._run())
 
     async def _run(self) -> None:
         world = self._world
         async with self._scheduler as scheduler:
             for _ in range(self._clients):
-                self._worker.spawn(self._client()).add_done_callback(self._client_left)
+                self._instance.spawn(self._client()).add_done_callback(self._client_left)
             if world.chance(0.25):
-                self._worker.spawn(self._pause())
+                self._instance.spawn(self._pause())
             try:
                 if world.chance(0.5):
                     await self._run_from(await scheduler.next_step())
@@ -87,9 +87,9 @@ class ScheduledLoad:
         try:
             await self._scheduler.pause(restart=restart)
             if world.chance(0.8):
-                await self._random.choice((clear, set_revision, sleep, sleep))(self._worker)
+                await self._random.choice((clear, set_revision, sleep, sleep))(self._instance)
                 if restart:
-                    self._floor = self._worker.floor, len(self._worker.revisions) - 1
+                    self._floor = self._instance.floor, len(self._instance.revisions) - 1
             await asyncio.sleep(world.delay())
         finally:
             self._scheduler.resume()
@@ -105,15 +105,15 @@ class ScheduledLoad:
         if world.chance(0.15) and (task := asyncio.current_task()):
             world.later(10, task.cancel)
         try:
-            await self._generate(world.job(self._worker.manager))
+            await self._generate(world.job(self._instance.manager))
         except EngineError as error:
             cause = error.__cause__ or error
             if not (
-                self._failed_a_step or isinstance(cause, Mischief) or self._worker.excuses(cause)
+                self._failed_a_step or isinstance(cause, Mischief) or self._instance.excuses(cause)
             ):
                 raise
         except RequestTooLargeError:
-            if not (self._worker.resized or self._worker.has_quota):
+            if not (self._instance.resized or self._instance.has_quota):
                 raise
         except InvalidStateError:
             if not self._stopped:  # The engine's task answers for why it stopped.
@@ -124,13 +124,13 @@ class ScheduledLoad:
         if world.config.admission != "guaranteed":  # Requests that grow are what gets preempted.
             shortest = max([item.start + 1 for item in job.placed], default=1)
             job = attrs.evolve(job, prompt_length=max(shortest, len(job.tokens) - 16))
-        payload = _Payload(job, self._worker.provenance(job))
+        payload = _Payload(job, self._instance.provenance(job))
 
         async def fill(cache: Cache) -> None:
             await asyncio.sleep(world.delay())
             if world.chance(0.1):
                 raise Mischief
-            self._worker.engine.fill(cache, payload.provenance(cache, self._floor).content())
+            self._instance.engine.fill(cache, payload.provenance(cache, self._floor).content())
 
         may_fill = job.prompt_length > 1 and job.new_tokens and not job.placed
         stop = [0] if world.chance(0.1) else []
@@ -141,7 +141,7 @@ class ScheduledLoad:
             priority=self._random.choice((0, 0, 1, -1)),
             stop_tokens=stop,
             payload=payload,
-            request_id=self._worker.request_id(),
+            request_id=self._instance.request_id(),
             prefilled=fill if fills else None,
             n=1 if fills else self._random.choice((1, 1, 1, 1, 2, 3)),
             max_reused_tokens=self._random.choice((None,) * 7 + (job.prompt_length // 2,)),
@@ -178,10 +178,10 @@ class ScheduledLoad:
 
         if world.chance(0.08):
             world.later(10, cancel)
-        meddle(self._worker, generation, 0.1)
+        meddle(self._instance, generation, 0.1)
         async for token in generation:
             received.append(token)
-            meddle(self._worker, self._random.choice((generation, self._scheduler)), 0.03)
+            meddle(self._instance, self._random.choice((generation, self._scheduler)), 0.03)
         if world.chance(0.1):
             await generation.aclose()
         return received
@@ -199,7 +199,7 @@ class ScheduledLoad:
             next_report = self._launch(following)
             if delay := world.delay():
                 await asyncio.sleep(delay)
-            meddle(self._worker, step, 0.03)
+            meddle(self._instance, step, 0.03)
             await step.report(**report)
             step, report = following, next_report
 
@@ -234,7 +234,7 @@ class ScheduledLoad:
                 report["accepted"].append(right - (count - drafts))
                 report["drafts"].append(guesses)
         world.note("scheduled step", [(row.cache.request_id, row.end) for row in rows])
-        self._worker.engine.launch(self._stream, rows, step.batch if world.chance(0.3) else None)
+        self._instance.engine.launch(self._stream, rows, step.batch if world.chance(0.3) else None)
         if world.chance(0.5):
             self._stream.run_until(self._stream.launched)
         return report

@@ -19,8 +19,8 @@ from kvflow.errors import (
 )
 from kvflow.testing.simulator.calls import describe, meddle, observe
 from kvflow.testing.simulator.clients import Client, Served
+from kvflow.testing.simulator.instance import Instance
 from kvflow.testing.simulator.streams import Row
-from kvflow.testing.simulator.worker import Worker
 from kvflow.testing.simulator.world import TICK
 
 Move = Callable[[Any], Awaitable[None]]
@@ -41,10 +41,10 @@ def _move(weight: int, *legal_in: str) -> Callable[[Move], Move]:
 
 
 class Wanderer(Client):
-    def __init__(self, worker: Worker) -> None:
-        super().__init__(worker)
+    def __init__(self, instance: Instance) -> None:
+        super().__init__(instance)
         self._reserved = 0
-        self._batch = worker.manager.batch(stream=self._stream)
+        self._batch = instance.manager.batch(stream=self._stream)
         self._pending: list[tuple[PendingTokens, list[int]]] = []
 
     async def serve(self) -> None:
@@ -62,7 +62,7 @@ class Wanderer(Client):
         if state not in legal_in or (legal_in is _ANY and world.chance(0.5)):
             move, legal_in = self._random.choice(_MOVES)
         if world.chance(0.3):
-            task = self._worker.spawn(self._make(move, legal_in))
+            task = self._instance.spawn(self._make(move, legal_in))
             if world.chance(0.15):
                 world.later(4, task.cancel)
         else:
@@ -73,7 +73,7 @@ class Wanderer(Client):
     async def _make(self, move: Move, legal_in: tuple[str, ...]) -> None:
         world, cache, name = self._world, self._cache, move.__name__.strip("_")
         state, turn, own = cache.state, world.turns, describe(cache)
-        before = observe(self._worker, self._batch) if world.chance(0.3) else None
+        before = observe(self._instance, self._batch) if world.chance(0.3) else None
         world.note("wander", (cache.request_id, name, str(state)))
         try:
             await move(self)
@@ -82,7 +82,7 @@ class Wanderer(Client):
             # In its search for room, a call may move other requests down before it gives up.
             whole = before is not None and not isinstance(error, OutOfPagesError)
             if turn == world.turns and (
-                describe(cache) != own or (whole and observe(self._worker, self._batch) != before)
+                describe(cache) != own or (whole and observe(self._instance, self._batch) != before)
             ):
                 raise AuditError(f"{name} was refused, and changed something") from error
         else:
@@ -123,7 +123,7 @@ class Wanderer(Client):
         if end <= start:
             return [0] * 1000
         if not refused:  # It would be run again, and a recurrent state cannot take that.
-            self._worker.engine.launch(self._stream, [Row(cache, self._row.provenance, end, end)])
+            self._instance.engine.launch(self._stream, [Row(cache, self._row.provenance, end, end)])
         self._reserved = 0
         return self._row.job.tokens[start:end]
 
@@ -151,7 +151,7 @@ class Wanderer(Client):
 
     @_move(2, *_RUNNING)
     async def _fork_now(self) -> None:
-        self._start_fork(self._row, await self._cache.fork(request_id=self._worker.request_id()))
+        self._start_fork(self._row, await self._cache.fork(request_id=self._instance.request_id()))
 
     @_move(2, *_RUNNING)
     async def _hand_off_now(self) -> None:
@@ -159,7 +159,7 @@ class Wanderer(Client):
 
     @_move(2)
     async def _meddle(self) -> None:
-        meddle(self._worker, self._random.choice((self._cache, self._batch)))
+        meddle(self._instance, self._random.choice((self._cache, self._batch)))
 
     @_move(2)
     async def _end(self) -> None:
