@@ -30,6 +30,9 @@ class Traffic:
     errors: int = 0
 
 
+_Copy = tuple[int, Traffic, int, float]  # Its ticket, its route, its bytes and when it began.
+
+
 class Copies:
     def __init__(
         self, room: Room, shard: Shard, gate: Gate, clock: Clock, progress: Progress
@@ -50,24 +53,23 @@ class Copies:
         if not books.has_work:
             return False
         ended = False
-        while orders := books.take_orders():
+        while books.has_work and (orders := books.take_orders()):
             for ticket, number, moves, size, zeros in orders:
                 route, traffic = _ROUTES[number], self._zeroing if zeros else self.traffic[number]
-                account = partial(self._account, ticket, traffic, size, self._clock.now())
+                copy = ticket, traffic, size, self._clock.now()
                 try:
-                    if self._shard.copy(route, moves, partial(self._copied, account)):
+                    if self._shard.copy(route, moves, partial(self._copied, copy)):
                         continue
-                    account(None)
+                    self._account(copy, None)
                 except DeviceError as error:
-                    account(error)
+                    self._account(copy, error)
                 ended = True
         for listener in self.on_work:
             listener()
         return ended
 
-    def _account(
-        self, ticket: int, traffic: Traffic, size: int, started: float, error: DeviceError | None
-    ) -> None:
+    def _account(self, copy: _Copy, error: DeviceError | None) -> None:
+        ticket, traffic, size, started = copy
         traffic.seconds += self._clock.tell_books() - started
         if error is None:
             traffic.bytes += size
@@ -78,10 +80,8 @@ class Copies:
         if error and self._books.cannot_zero:
             self._gate.fail(error)
 
-    def _copied(
-        self, account: Callable[[DeviceError | None], None], error: DeviceError | None
-    ) -> None:
-        account(error)
+    def _copied(self, copy: _Copy, error: DeviceError | None) -> None:
+        self._account(copy, error)
         self._progress.advance()
 
     def fence(self, stream: Stream) -> int:
