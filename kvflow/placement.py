@@ -1,14 +1,13 @@
 """Where a request is: the second state machine, and the only writer of `request.place`.
 
 The life cycle (kvflow.lifecycle) is what a caller sees, and calls most of these `suspended`. This
-table says what the manager is doing about the request's pages. Each place keeps its requests in the
-order of their arrival, so it is also the queue of those that are in it.
+table says what the manager is doing about the request's pages. A place where requests wait keeps
+them in the order of their arrival, so it is also their queue.
 """
 
 from __future__ import annotations
 
 import enum
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
@@ -67,6 +66,8 @@ RESTING = frozenset((PARKED, *_SPILLS))
 RESIDENT = frozenset((LOADING, ON_DEVICE, *RESTING))
 """Holds room on the device. One that is draining may too."""
 
+_QUEUES = frozenset((IN_LINE, ON_HOST, *RESTING))
+
 
 class Placed(Protocol):
     place: Place
@@ -79,28 +80,30 @@ class Placements(Generic[Request]):
     """Every live request of one manager, by place."""
 
     def __init__(self) -> None:
-        # A dict is the cheaper, but slow to find its first member after many have left.
-        self.at: dict[Place, dict[Request, None]] = {
-            place: OrderedDict() if place in RESTING else {} for place in Place
-        }
-        """For reading: who is in each place, longest first."""
+        self._live: dict[Request, None] = {}
+        # A plain dict is slow to find its first member after many have left.
+        self.at: dict[Place, dict[Request, None]] = {place: OrderedDict() for place in _QUEUES}
+        """For reading: who is in each queue, longest first."""
         self.on_move: Callable[[Request], None] | None = None
 
     def __len__(self) -> int:
-        return sum(map(len, self.at.values()))
+        return len(self._live)
 
     def __iter__(self) -> Iterator[Request]:
-        return itertools.chain.from_iterable(self.at.values())
+        return iter(self._live)
 
     def add(self, request: Request) -> None:
-        self.at[NEW][request] = None
+        self._live[request] = None
 
     def move(self, request: Request, place: Place) -> None:
         if place not in TABLE[before := request.place]:
             raise AuditError(f"a request that is {before} cannot next be {place}")
-        del self.at[before][request]
         request.place = place
-        if place is not GONE:
+        if before in _QUEUES:
+            del self.at[before][request]
+        if place is GONE:
+            del self._live[request]
+        elif place in _QUEUES:
             self.at[place][request] = None
         if self.on_move is not None:
             self.on_move(request)

@@ -100,7 +100,9 @@ class CheckedManager(KVCacheManager):
 
     def _settled(self) -> bool:
         self._offload.repair.hurry()
-        return self._room.books.quiet and self._offload.idle and not self._register.at[DRAINING]
+        if not (self._room.books.quiet and self._offload.idle):
+            return False
+        return all(request.place is not DRAINING for request in self._register)
 
     async def check_idle(self) -> None:
         """`settle` and audit, then raise LeakError if anything is still held."""
