@@ -40,6 +40,9 @@ class SpareTokenLists {
     return list;
   }
   void give_back(TokenList list) {
+#ifdef __SANITIZE_ADDRESS__
+    return;  // So that a use after this is reported.
+#endif
     list.clear();
     TokenList* spare = place_for(list.capacity());
     if (spare && spare->capacity() < list.capacity()) spare->swap(list);

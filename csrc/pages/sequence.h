@@ -58,6 +58,7 @@ struct alignas(64) Sequence {
   int reserved = 0;  // Where the furthest reservation ends.
   int step = 0;      // The tokens of the latest reservation.
   // From before these positions, reserving or committing one token only moves the position.
+  // Placing it resets both, and every step that is not plain finds them again.
   int plain_reserves_end = 0, plain_commits_end = 0;
   std::vector<Ticket> waits;
   int prompt_length;
