@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from kvflow.errors import ManagerClosedError
 
@@ -41,9 +42,10 @@ class Signal:
             self.awaited = None
 
     async def wait(self) -> None:
-        if self.awaited is None:
-            self.awaited = asyncio.Event()  # anyio's looks its back end up each time.
-        await self.awaited.wait()
+        event = self.awaited = self.awaited or asyncio.Event()
+        # A cancel scope passes over a task that is about to wake, which may be so in every turn.
+        await checkpoint_if_cancelled()
+        await event.wait()
 
 
 @types.coroutine

@@ -7,10 +7,15 @@ from typing import Any, Protocol
 
 import anyio
 from anyio.abc import ObjectReceiveStream
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from kvflow.cache import WaitReason
 from kvflow.errors import KVFlowError
 from kvflow.scheduler.job import FinishReason, Ints, Job, Status
+
+# A cancel scope passes over a task that is about to wake, as a reader is in every turn if the
+# engine never waits. Asking at each token would add nearly half to its cost.
+_TOKENS_PER_CHECK = 8
 
 
 class Owner(Protocol):
@@ -84,6 +89,8 @@ class Generation(ObjectReceiveStream[int]):
         """The next token."""
         self._owner.check_thread()
         job, self._asked = self._job, True
+        if not self._read % _TOKENS_PER_CHECK:
+            await checkpoint_if_cancelled()
         while self._read == len(job.output):
             self._attended = job.finish_reason is not None
             if job.error is not None:

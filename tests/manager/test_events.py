@@ -398,3 +398,22 @@ async def test_blocks_that_come_back_from_the_disk_are_announced(tmp_path):
                 await serve(manager, prompt)
             assert manager.stats().tiers["disk"].reused_tokens
             assert index_of(unread(stream)) == held_by(manager)
+
+
+async def test_a_scope_cancels_a_reader_that_is_woken_in_every_turn():
+    async def read(events):
+        with scope:
+            async for event in events:
+                seen.append(event)
+
+    scope, seen = anyio.CancelScope(), []
+    async with new_manager() as manager:
+        with manager.events() as events:
+            reader = asyncio.create_task(read(events))
+            for number in range(12):
+                await asyncio.sleep(0)
+                await serve(manager, [number] * (BLOCK + 1))
+                if number == 2:
+                    asyncio.get_running_loop().call_later(0, scope.cancel)
+            assert reader.done()
+            assert 0 < len(seen) < 6

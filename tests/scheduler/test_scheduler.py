@@ -443,3 +443,24 @@ async def test_look_ups_in_the_remote_tier_overlap():
         assert (len(remote.pending), requests[0].why_waiting().cause) == (5, "lookup")
         remote.release()
         await Engine(manager, scheduler).finish(*requests)
+
+
+async def test_a_scope_cancels_a_reader_that_gets_a_token_in_every_turn():
+    async def read():
+        with scope:
+            async with generation:
+                async for token in generation:
+                    seen.append(token)
+
+    scope, seen = anyio.CancelScope(), []
+    async with serving(config(40)) as (scheduler, engine):
+        generation = scheduler.submit(prompt(1, 20), max_new_tokens=200)
+        other = scheduler.submit(prompt(2, 20), max_new_tokens=30)
+        reader = asyncio.create_task(read())
+        for _ in range(3):
+            await engine.step()
+        asyncio.get_running_loop().call_later(0, scope.cancel)
+        await engine.finish(other)
+        assert reader.done()
+        assert generation.finish_reason == "cancelled"
+        assert 0 < len(seen) <= 12
