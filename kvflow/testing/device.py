@@ -57,6 +57,7 @@ class ControlledDevice:
         self.on_start: Callable[[Operation], None] | None = None
         """If set, it decides the fate of each operation that is not held."""
         self._held: set[str] = set()
+        self._closed = False
         self._failures: dict[str, tuple[int, int]] = {}
 
     def hold(self, *kinds: str) -> None:
@@ -80,7 +81,7 @@ class ControlledDevice:
         self.release()
 
     def open(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._closed = asyncio.get_running_loop(), False
 
     def allocate(self, size: int) -> Memory:
         return BackedMemory(HostBacking(size), size)
@@ -92,6 +93,8 @@ class ControlledDevice:
         return HostMirror(size)
 
     def copy(self, route: Route, spans: Spans, done: Done) -> bool:
+        if self._closed:  # As a real one does. Its memory is about to go, or has gone.
+            raise DeviceError("the device is closed; open a new manager")
         reads_device = route in (Route.DEVICE_TO_DEVICE, Route.DEVICE_TO_HOST)
         listed = spans.tolist()
         self._start(route.name.lower(), listed, done, reads_device)
@@ -106,6 +109,7 @@ class ControlledDevice:
         return True
 
     async def aclose(self) -> None:
+        self._closed = True
         self.release()
 
     def _start(self, kind: str, spans: list[list[int]], done: Done, follows_fences: bool) -> None:

@@ -12,7 +12,7 @@ from rigs import config_of, device_pages, idle, prompt, rig, stays_pending, unti
 
 import kvflow
 from kvflow import lifecycle
-from kvflow.testing import ControlledDevice
+from kvflow.testing import ControlledDevice, FakeEngine
 
 TOKENS = prompt(1, 40)
 
@@ -266,6 +266,16 @@ async def test_closing_does_not_wait_for_ever_for_a_forward_pass():
         await cache.reserve(40)
         device.hold("fence")
     assert (releases(cache), manager.stats().pages_in_use) == (1, 0)
+
+
+async def test_pages_that_a_late_close_releases_are_not_copied_into_freed_memory():
+    device = ControlledDevice()
+    config = config_of(pages=6, host_pages=20, device=device, close_timeout=0.01)
+    async with kvflow.KVCacheManager(config) as manager:
+        for tokens in (prompt(1, 48), prompt(2, 48)):
+            await FakeEngine(manager).feed(await manager.acquire(tokens), tokens)
+        device.hold("fence")
+    assert (device.pending, manager.stats().pages_in_use) == ([], 0)
 
 
 async def test_a_manager_closes_inside_a_cancelled_scope():
