@@ -42,10 +42,12 @@ class Signal:
             self.awaited = None
 
     async def wait(self) -> None:
-        event = self.awaited = self.awaited or asyncio.Event()
+        if self.awaited is None:
+            self.awaited = asyncio.Event()
+        await self.awaited.wait()
         # A cancel scope passes over a task that is about to wake, which may be so in every turn.
+        # Not before the wait: work that is begun by hand changes task there.
         await checkpoint_if_cancelled()
-        await event.wait()
 
 
 @types.coroutine

@@ -15,7 +15,7 @@ from kvflow.scheduler.job import FinishReason, Ints, Job, Status
 
 # A cancel scope passes over a task that is about to wake, as a reader is in every turn if the
 # engine never waits. Asking at each token would add nearly half to its cost.
-_TOKENS_PER_CHECK = 8
+_WAITS_PER_CHECK = 8
 
 
 class Owner(Protocol):
@@ -39,7 +39,7 @@ class Generation(ObjectReceiveStream[int]):
 
     def __init__(self, owner: Owner, job: Job, payload: Any) -> None:
         self._owner, self._job, self._loop = owner, job, owner.loop
-        self._read = 0
+        self._read = self._waits = 0
         # For the test harness: whether a client began to read, and then closed it or saw its end.
         self._asked = self._attended = False
         self.payload = payload
@@ -89,8 +89,6 @@ class Generation(ObjectReceiveStream[int]):
         """The next token."""
         self._owner.check_thread()
         job, self._asked = self._job, True
-        if not self._read % _TOKENS_PER_CHECK:
-            await checkpoint_if_cancelled()
         while self._read == len(job.output):
             self._attended = job.finish_reason is not None
             if job.error is not None:
@@ -105,6 +103,9 @@ class Generation(ObjectReceiveStream[int]):
                 if reader in job.readers:
                     job.readers.remove(reader)
                 raise
+            self._waits += 1
+            if not self._waits % _WAITS_PER_CHECK:
+                await checkpoint_if_cancelled()
         self._read += 1
         return job.output[self._read - 1]
 

@@ -464,3 +464,21 @@ async def test_a_scope_cancels_a_reader_that_gets_a_token_in_every_turn():
         assert reader.done()
         assert generation.finish_reason == "cancelled"
         assert 0 < len(seen) <= 12
+
+
+async def test_a_step_begun_in_a_cancelled_scope_is_prepared_all_the_same():
+    device = ControlledDevice()
+    settings = config(6, host_pages=20, device=device, admission="max_utilization")
+    async with serving(settings) as (scheduler, engine):
+        prompts = [prompt(number, 20) for number in range(2)]
+        generations = [scheduler.submit(one, max_new_tokens=60) for one in prompts]
+        await engine.step()
+        device.hold("fence")  # So that suspending a row has to wait.
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            while step := await scheduler.next_step(wait=False):
+                await step.report(**engine.forward(step))
+        device.release()
+        async with asyncio.timeout(20):
+            await engine.finish(*generations)
+        assert [one.tokens for one in generations] == [expected(one, 60) for one in prompts]
