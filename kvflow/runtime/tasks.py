@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import types
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
@@ -10,7 +11,6 @@ from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.lowlevel import checkpoint_if_cancelled
 
 from kvflow.errors import ManagerClosedError
 
@@ -42,12 +42,12 @@ class Signal:
             self.awaited = None
 
     async def wait(self) -> None:
-        if self.awaited is None:
-            self.awaited = asyncio.Event()
-        await self.awaited.wait()
+        event = self.awaited = self.awaited or asyncio.Event()
         # A cancel scope passes over a task that is about to wake, which may be so in every turn.
-        # Not before the wait: work that is begun by hand changes task there.
-        await checkpoint_if_cancelled()
+        # anyio's own check would spin in work that is begun by hand and goes on in another task.
+        if asyncio.current_task() and anyio.current_effective_deadline() == -math.inf:
+            await asyncio.sleep(0)
+        await event.wait()
 
 
 @types.coroutine

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 import pytest
 import servers
-from rigs import FULL, config_of, prompt, rig, state_of_one_page, stays_pending, windowed
+from rigs import FULL, config_of, prompt, rig, state_of_one_page, stays_pending, until, windowed
 
 import kvflow
 from kvflow.testing import ControlledDevice, ControlledStore, FakeEngine, checked_manager
@@ -188,3 +188,23 @@ async def test_closing_waits_to_discard_a_spill_that_was_recalled():
         disk.release()
         await settling
         assert not disk.pinned_keys
+
+
+@pytest.mark.parametrize("kind", ["fence", "device_to_host"])
+async def test_sleep_succeeds_if_a_busy_loop_hears_of_the_end_and_the_deadline_together(
+    kind, monkeypatch
+):
+    device, loop = ControlledDevice(), asyncio.get_running_loop()
+    async with rig(pages=8, host_pages=20, device=device) as (manager, engine):
+        async with manager.request(TOKENS) as cache:
+            await engine.feed(cache, TOKENS)
+            await cache.suspend()
+            device.hold(kind)
+            sleeping = asyncio.create_task(manager.sleep(timeout=100))
+            await until(lambda: [one.kind for one in device.pending] == [kind])
+            assert await stays_pending(sleeping)
+            loop.call_later(50, device.release)
+            monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + 200)
+            await sleeping
+            assert cache.tier == "host"
+            await manager.wake()
