@@ -15,8 +15,8 @@
 
 namespace kvflow {
 
-// Rows of `width` values, indexed by id. It grows by realloc, which remaps instead of copying, so
-// a large cache never pauses the loop, and rows never used take no memory.
+// Rows of `width` values, indexed by id. A large one grows by remapping instead of copying, so that
+// it never pauses the loop, and rows never used take no memory.
 template <class Id, class T>
 class Table {
   static_assert(std::is_trivially_copyable_v<T>);
@@ -25,7 +25,7 @@ class Table {
   explicit Table(size_t width = 1) : width_(width) {}
   Table(const Table&) = delete;
   Table& operator=(const Table&) = delete;
-  ~Table() { std::free(data_); }
+  ~Table() { bytes() < kLeastMapped ? std::free(data_) : void(munmap(data_, bytes())); }
 
   T& operator[](Id id) { return data_[static_cast<size_t>(id)]; }
   const T& operator[](Id id) const { return data_[static_cast<size_t>(id)]; }
@@ -45,18 +45,29 @@ class Table {
   // Takes the page faults of an empty table's first rows now, so that no request does.
   void prepare(size_t rows) {
     grow(rows + 64);
-    size_t bytes = capacity_ * width_ * sizeof(T);
-    constexpr uintptr_t kHugePage = 2 << 20;
-    uintptr_t start = reinterpret_cast<uintptr_t>(data_);
-    uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-    for (size_t at = 0; at < bytes; at += 4096) reinterpret_cast<volatile char*>(data_)[at] = 0;
+    // All of it, since a mapping that has been split cannot be remapped.
+    if (bytes() >= kLeastMapped) madvise(data_, bytes(), MADV_HUGEPAGE);
+    for (size_t at = 0; at < bytes(); at += 4096) reinterpret_cast<volatile char*>(data_)[at] = 0;
   }
 
  private:
-  void grow(size_t capacity) {
-    void* grown = std::realloc(data_, capacity * width_ * sizeof(T));
-    if (!grown) throw std::bad_alloc();
+  // realloc would copy up to 32 MiB, in a process that has once freed as much.
+  static constexpr size_t kLeastMapped = 1 << 20;
+
+  size_t bytes() const { return capacity_ * width_ * sizeof(T); }
+
+  [[gnu::noinline]] void grow(size_t capacity) {
+    if (capacity <= capacity_) return;
+    const size_t before = bytes(), after = capacity * width_ * sizeof(T);
+    void* grown = after < kLeastMapped     ? std::realloc(data_, after)
+                  : before >= kLeastMapped ? mremap(data_, before, after, MREMAP_MAYMOVE)
+                                           : mmap(nullptr, after, PROT_READ | PROT_WRITE,
+                                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (!grown || grown == MAP_FAILED) throw std::bad_alloc();
+    if (data_ && before < kLeastMapped && after >= kLeastMapped) {
+      std::memcpy(grown, data_, before);
+      std::free(data_);
+    }
     data_ = static_cast<T*>(grown);
     capacity_ = capacity;
   }
@@ -81,6 +92,19 @@ class Stack {
   T pop() { return items_[--size_]; }
   void swap(Stack& other) { items_.swap(other.items_), std::swap(size_, other.size_); }
   void truncate(size_t size) { size_ = size; }
+  // Moves the items that `stays` refuses to `other`. Neither keeps its order.
+  void move_to(Stack& other, auto&& stays) {
+    const std::span<T> moving = std::ranges::partition(items(), stays);
+    const size_t kept = size_ - moving.size();
+    if (moving.size() <= kept + other.size()) return other.push(moving), truncate(kept);
+    // Fresh memory is slow to touch, so the few change places instead of the many.
+    push(other.items());
+    other.truncate(0);
+    other.push(items().first(kept));
+    std::ranges::copy(items().last(kept), items().begin());
+    truncate(size_ - kept);
+    swap(other);
+  }
 
  private:
   Table<size_t, T> items_;

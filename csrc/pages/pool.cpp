@@ -203,18 +203,10 @@ void Pool::set_bound(int bound, const std::vector<int>& more_claimed) {
   for (int list = 0; list < std::ssize(free_); ++list) {
     Stack<int>&from = (bound == low ? free_ : retired_)[list],
     &to = (bound == low ? retired_ : free_)[list];
-    if (to.empty() && (bound == low ? low <= first_ : high >= fresh_)) {  // As in sleep.
+    if (to.empty() && (bound == low ? low <= first_ : high >= fresh_))  // As in sleep.
       from.swap(to);
-      continue;
-    }
-    size_t kept = 0;
-    for (int slab : from.items()) {
-      if (low <= slab && slab < high)
-        to.push(slab);
-      else
-        from.items()[kept++] = slab;
-    }
-    from.truncate(kept);
+    else
+      from.move_to(to, [low, high](int slab) { return slab < low || high <= slab; });
   }
   for (int slab = low; slab < std::min(high, fresh_) && !uniform_; ++slab) requeue(slab + 1);
 }

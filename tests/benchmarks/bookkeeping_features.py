@@ -240,6 +240,9 @@ async def pauses(sizes):
                 await driver.serve(np.full(sizes.length, number))
             table[name] = await longest_turn(call)
         table["wake"] = await longest_turn(manager.wake)
+        table["resize, by half, when empty"] = await longest_turn(
+            lambda: manager.resize("device", f"{capacity // 2} tokens")
+        )
     return table
 
 

@@ -3,6 +3,7 @@ import contextlib
 import itertools
 import random
 
+import numpy as np
 import pytest
 from rigs import (
     FULL,
@@ -357,3 +358,18 @@ async def test_a_shrink_that_takes_many_turns_still_times_out_behind_a_request()
             await cache.reserve(10)
             with pytest.raises(kvflow.OutOfPagesError, match="still held"):
                 await asyncio.wait_for(manager.resize("device", "100 tokens", timeout=0.01), 20)
+
+
+async def test_the_books_keep_every_block_as_they_outgrow_what_was_prepared():
+    async with kvflow.KVCacheManager(config_of(pages=1024, device="meta")) as manager:
+        prompts = [np.arange(4096) + number for number in range(300)]
+        await manager.resize("device", f"{2 * 4096 * len(prompts)} tokens")
+        for tokens in prompts:
+            async with manager.request(tokens) as cache:
+                await cache.reserve(len(tokens))
+                await cache.commit(tokens)
+        assert [await manager.probe(tokens) for tokens in prompts] == [4095] * len(prompts)
+        await manager.clear()
+        for share in (0.9, 0.1, 0.8, 2):
+            await manager.resize("device", f"{int(share * 4096 * len(prompts))} tokens")
+            manager.audit()
