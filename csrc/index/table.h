@@ -46,13 +46,19 @@ class Table {
   void prepare(size_t rows) {
     grow(rows + 64);
     // All of it, since a mapping that has been split cannot be remapped.
-    if (bytes() >= kLeastMapped) madvise(data_, bytes(), MADV_HUGEPAGE);
+    const bool mapped = bytes() >= kLeastMapped;
+    if (mapped) madvise(data_, bytes(), MADV_HUGEPAGE);
     for (size_t at = 0; at < bytes(); at += 4096) reinterpret_cast<volatile char*>(data_)[at] = 0;
+    if (mapped) madvise(data_, bytes(), MADV_NOHUGEPAGE);  // A request must not fault in 2 MiB.
   }
 
  private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kLeastMapped = SIZE_MAX;  // It guards only what malloc gives.
+#else
   // realloc would copy up to 32 MiB, in a process that has once freed as much.
   static constexpr size_t kLeastMapped = 1 << 20;
+#endif
 
   size_t bytes() const { return capacity_ * width_ * sizeof(T); }
 
