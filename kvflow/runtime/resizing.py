@@ -19,6 +19,8 @@ from kvflow.runtime.shard import Shard
 from kvflow.runtime.spill import Spill
 from kvflow.runtime.sweep import PAUSE_SECONDS, Sweeper
 
+_LEAST_FENCE_SECONDS = 0.1  # A fence is heard of later, even on an idle stream.
+
 
 class Resizer:
     """Each change is all or nothing. The books hand memory out only while it is mapped."""
@@ -143,6 +145,7 @@ class Resizer:
         self._progress.advance()  # The last look may have queued writes too.
         # A pass of padding alone holds no page, and unmapping does not wait for it.
         if null_page_too and (ticket := self._copies.fence(self._room.config.stream)):
+            deadline = max(deadline, anyio.current_time() + _LEAST_FENCE_SECONDS)
             await wait_for(self._copies.end_of(ticket).wait())
             self._gate.check_open()
 

@@ -203,6 +203,7 @@ async def test_sleep_succeeds_if_a_busy_loop_hears_of_the_end_and_the_deadline_t
             sleeping = asyncio.create_task(manager.sleep(timeout=100))
             await until(lambda: [one.kind for one in device.pending] == [kind])
             assert await stays_pending(sleeping)
+            device.on_start = lambda operation: loop.call_soon(operation.complete)  # As on a GPU.
             loop.call_later(50, device.release)
             monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + 200)
             await sleeping
