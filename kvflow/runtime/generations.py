@@ -39,6 +39,7 @@ class Generations:
         """Each part that must forget what it knows of older pages."""
         self._mask = np.zeros(32, np.uint8)
         self._insisting = False
+        self._highest_recorded = 0
 
     def keys(self, keys: Keys) -> Keys:
         """The names that these pages have in the stores now."""
@@ -74,6 +75,8 @@ class Generations:
             if highest <= self.current:
                 self.known = answered
                 self.recorded |= answered and told == self.current
+                if answered and highest == told:
+                    self._highest_recorded = max(self._highest_recorded, told)
                 return
             log.info("another process has cleared the cache")
             # One with a faster clock may have cleared first, which must not hide our own clear.
@@ -81,16 +84,21 @@ class Generations:
 
     async def clear_stores(self) -> None:
         """After `advance`: record the new generation, and free the room that older ones take."""
+        generation = self.current
         await self.agree()
         self.insist()
         await self._stores.clear()
-        if not self.recorded:
+        asked_at = None
+        # A change that overtakes the answer is no fault of the store's: ask again.
+        while not self.recorded and self._highest_recorded < generation:
+            if asked_at == self.changes:
+                raise StoreError(
+                    "a store did not answer, so other processes do not know of this clear yet. It "
+                    "holds here, and reaches them once the store is back; clear again to wait for "
+                    "that"
+                )
+            asked_at = self.changes
             await self.agree()
-        if not self.recorded:
-            raise StoreError(
-                "a store did not answer, so other processes do not know of this clear yet. It "
-                "holds here, and reaches them once the store is back; clear again to wait for that"
-            )
 
     def insist(self) -> None:
         """Go on telling the stores that were down, in the background."""

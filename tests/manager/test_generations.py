@@ -104,6 +104,26 @@ async def test_a_clear_is_not_hidden_by_an_earlier_one_from_a_faster_clock(store
         assert await engine.serve(TOKENS) == 0
 
 
+@pytest.mark.parametrize("change", ["clear", "set_revision"])
+async def test_a_clear_that_later_changes_overtake_does_not_blame_a_healthy_store(store, change):
+    async with worker(store) as (manager, _), asyncio.TaskGroup() as later:
+        agree, told = store.agree, []
+        limit = 50 if change == "clear" else 3  # Each revision's namespace has yet to be told.
+
+        async def overtaken(generation):
+            told.append(generation)
+            if len(told) <= limit and not first.done():
+                arguments = [] if change == "clear" else [f"step-{len(told)}"]
+                later.create_task(getattr(manager, change)(*arguments))
+                await asyncio.sleep(0.001)
+            return await agree(generation)
+
+        store.agree = overtaken
+        await (first := asyncio.create_task(manager.clear()))
+        assert await agree(0) >= told[0] > 0
+        assert len(told) < 10  # It has not waited for the later clears to stop.
+
+
 @pytest.mark.parametrize("who_clears", [0, 1])
 @pytest.mark.parametrize("forked", [False, True])
 async def test_a_request_from_before_a_clear_is_not_handed_off(store, who_clears, forked):
