@@ -88,17 +88,17 @@ class Generations:
         await self.agree()
         self.insist()
         await self._stores.clear()
-        asked_at = None
-        # A change that overtakes the answer is no fault of the store's: ask again.
+        answered = True
+        # An answer that a later clear has overtaken is no fault of the store's: ask again.
         while not self.recorded and self._highest_recorded < generation:
-            if asked_at == self.changes:
+            if not answered:
                 raise StoreError(
                     "a store did not answer, so other processes do not know of this clear yet. It "
                     "holds here, and reaches them once the store is back; clear again to wait for "
                     "that"
                 )
-            asked_at = self.changes
             await self.agree()
+            answered = self.known
 
     def insist(self) -> None:
         """Go on telling the stores that were down, in the background."""

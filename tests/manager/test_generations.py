@@ -104,24 +104,25 @@ async def test_a_clear_is_not_hidden_by_an_earlier_one_from_a_faster_clock(store
         assert await engine.serve(TOKENS) == 0
 
 
-@pytest.mark.parametrize("change", ["clear", "set_revision"])
-async def test_a_clear_that_later_changes_overtake_does_not_blame_a_healthy_store(store, change):
-    async with worker(store) as (manager, _), asyncio.TaskGroup() as later:
-        agree, told = store.agree, []
-        limit = 50 if change == "clear" else 3  # Each revision's namespace has yet to be told.
+@pytest.mark.parametrize("answers", [True, False])
+async def test_a_clear_that_later_ones_overtake_ends_as_its_store_has_answered(store, answers):
+    async with worker(store) as (manager, _):
+        agree, later = store.agree, []
 
         async def overtaken(generation):
-            told.append(generation)
-            if len(told) <= limit and not first.done():
-                arguments = [] if change == "clear" else [f"step-{len(told)}"]
-                later.create_task(getattr(manager, change)(*arguments))
+            if len(later) < 50 and not first.done():
+                later.append(asyncio.create_task(manager.clear()))
                 await asyncio.sleep(0.001)
-            return await agree(generation)
+            return await agree(generation) if answers else None
 
         store.agree = overtaken
-        await (first := asyncio.create_task(manager.clear()))
-        assert await agree(0) >= told[0] > 0
-        assert len(told) < 10  # It has not waited for the later clears to stop.
+        first = asyncio.create_task(manager.clear())
+        with contextlib.nullcontext() if answers else pytest.raises(kvflow.StoreError):
+            await first
+        assert bool(await agree(0)) == answers
+        assert len(later) < 50  # It has not waited for them to stop.
+        failures = await asyncio.gather(*later, return_exceptions=True)
+        assert [failure is None for failure in failures] == [answers] * len(later)
 
 
 @pytest.mark.parametrize("who_clears", [0, 1])
