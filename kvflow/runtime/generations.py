@@ -39,7 +39,6 @@ class Generations:
         """Each part that must forget what it knows of older pages."""
         self._mask = np.zeros(32, np.uint8)
         self._insisting = False
-        self._highest_recorded = 0
 
     def keys(self, keys: Keys) -> Keys:
         """The names that these pages have in the stores now."""
@@ -75,8 +74,6 @@ class Generations:
             if highest <= self.current:
                 self.known = answered
                 self.recorded |= answered and told == self.current
-                if answered and highest == told:
-                    self._highest_recorded = max(self._highest_recorded, told)
                 return
             log.info("another process has cleared the cache")
             # One with a faster clock may have cleared first, which must not hide our own clear.
@@ -84,21 +81,20 @@ class Generations:
 
     async def clear_stores(self) -> None:
         """After `advance`: record the new generation, and free the room that older ones take."""
-        generation = self.current
         await self.agree()
         self.insist()
         await self._stores.clear()
-        answered = True
-        # An answer that a later clear has overtaken is no fault of the store's: ask again.
-        while not self.recorded and self._highest_recorded < generation:
-            if not answered:
+        # Later clears may overtake every answer, and keep `recorded` False. Two answers still do
+        # for this one: the first tells of any higher generation, and the second is to one past it.
+        for _ in range(2):
+            if not self.recorded:
+                await self.agree()
+            if not (self.recorded or self.known):
                 raise StoreError(
                     "a store did not answer, so other processes do not know of this clear yet. It "
                     "holds here, and reaches them once the store is back; clear again to wait for "
                     "that"
                 )
-            await self.agree()
-            answered = self.known
 
     def insist(self) -> None:
         """Go on telling the stores that were down, in the background."""
