@@ -9,7 +9,6 @@ import json
 import mmap
 import os
 import re
-import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from kvflow.config import Config
 from kvflow.errors import ConfigError, KVFlowError, StoreError
 from kvflow.layout.groups import Layout
 from kvflow.model import ModelSpec
+from kvflow.runtime.generations import generation_after
 from kvflow.sizes import format_size
 from kvflow.stores import disk_index
 from kvflow.stores.deadlines import within
@@ -224,7 +224,7 @@ async def _clear(store: Any, name: str, progress: Progress) -> None:
     if store.traits.shared:
         # Running managers learn of it, and so do not write back what their memory holds.
         known = await store.agree(0)
-        if known is None or await store.agree(max(known + 1, time.time_ns() // 1000)) is None:
+        if known is None or await store.agree(generation_after(known)) is None:
             raise StoreError("the store did not record the clear. Check that it is up and writable")
     await within(_SECONDS_PER_CALL, store.clear)
     progress.remove_task(task)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import secrets
 import time
 from collections.abc import Callable
 
@@ -21,6 +22,16 @@ from kvflow.runtime.tasks import Tasks, detach
 from kvflow.stores.backoff import pauses
 from kvflow.stores.chain import StoreChain
 from kvflow.stores.store import Keys
+
+
+def generation_after(generation: int) -> int:
+    """The time in microseconds, which keeps a number from being used twice.
+
+    Past one from a faster clock, it is a random step instead. With a fixed step two processes
+    would pick the same number, and one would not see the other's clear.
+    """
+    now = time.time_ns() // 1000
+    return now if now > generation else generation + 1 + secrets.randbelow(2**16)
 
 
 class Generations:
@@ -61,10 +72,10 @@ class Generations:
             listener()
 
     def advance(self) -> None:
-        """Begin a new generation. The time keeps a number from being used twice."""
+        """Begin a new generation."""
         self.own_changes += 1
         self.recorded = not self._stores.traits
-        self._adopt(max(self.current + 1, time.time_ns() // 1000))
+        self._adopt(generation_after(self.current))
 
     async def agree(self) -> None:
         """Tell the stores this generation, and learn of any later one."""
@@ -77,7 +88,7 @@ class Generations:
                 return
             log.info("another process has cleared the cache")
             # One with a faster clock may have cleared first, which must not hide our own clear.
-            self._adopt(highest if recorded and self.recorded else highest + 1)
+            self._adopt(highest if recorded and self.recorded else generation_after(highest))
 
     async def clear_stores(self) -> None:
         """After `advance`: record the new generation, and free the room that older ones take."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 
 import pytest
 import servers
@@ -102,6 +103,20 @@ async def test_a_clear_is_not_hidden_by_an_earlier_one_from_a_faster_clock(store
         await engine.serve(TOKENS)
         await slow.clear()
         assert await engine.serve(TOKENS) == 0
+
+
+async def test_clears_after_one_from_a_faster_clock_do_not_pick_one_generation(store, monkeypatch):
+    monkeypatch.setattr("secrets.randbelow", random.Random(0).randrange)
+    async with worker(store) as (first, engine), worker(store) as (second, _):
+        with monkeypatch.context() as patch:
+            patch.setattr("time.time_ns", lambda: 4 * 10**18)
+            await first.clear()
+        for _ in range(5):
+            await second.probe(TOKENS)  # Both are in one generation, ahead of their clocks.
+            await first.clear()
+            await engine.serve(TOKENS)
+            await second.clear()
+            assert await engine.serve(TOKENS) == 0
 
 
 @pytest.mark.parametrize("answers", [True, False])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -29,6 +28,7 @@ from kvflow.integrations.vllm.messages import (
 from kvflow.integrations.vllm.metrics import Figures, note
 from kvflow.integrations.vllm.prefixes import Prefix, Prefixes
 from kvflow.log import log
+from kvflow.runtime.generations import generation_after
 from kvflow.runtime.offload import ranks_of
 from kvflow.stores.chain import StoreCounters
 from kvflow.stores.store import Keys, Mask, Numbers
@@ -234,8 +234,7 @@ class Tiers:
             self._plan.touches.append(self._job(-1, prefix, np.arange(len(prefix))))
 
     def clear(self) -> None:
-        """The time keeps a generation's number from being used twice."""
-        self._forget(max(self.generation + 1, time.time_ns() // 1000))
+        self._forget(generation_after(self.generation))
         self._plan.clear = True
 
     def hear(self, reports: Iterable[Report]) -> None:
