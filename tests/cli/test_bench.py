@@ -160,7 +160,7 @@ def test_bad_input_is_explained(arguments, message, capsys):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_removes_its_keys(number):
     with servers.server() as server:
-        command = [sys.executable, "-m", "kvflow", *ON_CPU, "--rounds", "1000"]
+        command = [sys.executable, "-Pm", "kvflow", *ON_CPU, "--rounds", "1000"]
         command += ["--tier", "remote", "--remote-url", server.url]
         with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=_hear_ctrl_c) as process:
             try:

@@ -55,7 +55,7 @@ def test_a_bug_is_not_hidden(install):
 
 @pytest.mark.parametrize("module", ["kvflow", "kvflow.cli.main"])
 def test_runs_as_a_module(module):
-    output = subprocess.check_output([sys.executable, "-m", module, "--version"], text=True)
+    output = subprocess.check_output([sys.executable, "-Pm", module, "--version"], text=True)
     assert output.startswith("kvflow ")
 
 
@@ -70,7 +70,7 @@ COMMANDS["rows"] = ("__main__", "")
 sys.exit(main(["rows"]))
 """
     pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, "-c", code], stdout=pipe, stderr=pipe) as process:
+    with subprocess.Popen([sys.executable, "-Pc", code], stdout=pipe, stderr=pipe) as process:
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141

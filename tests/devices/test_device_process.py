@@ -48,7 +48,7 @@ def run(device, script):
         standin.load()
     paths = os.pathsep.join(map(str, (Path(__file__).parent, standin.HERE.parent)))
     result = subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(script), device],
+        [sys.executable, "-Pc", PRELUDE + textwrap.dedent(script), device],
         env=os.environ | {"PYTHONPATH": paths},
         capture_output=True,
         text=True,

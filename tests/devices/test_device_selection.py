@@ -49,7 +49,7 @@ def test_without_a_driver_cuda_is_refused_and_never_imported():
         "print(select_device('auto').name, 'cuda.bindings' in sys.modules)\n"
         "select_device('cuda')"
     )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-Pc", script], capture_output=True, text=True)
     assert result.stdout == "cpu False\n"
     assert "DeviceError: a cuda device needs the NVIDIA driver" in result.stderr
 

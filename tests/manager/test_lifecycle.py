@@ -356,5 +356,5 @@ async def main():
 asyncio.run(main())
 assert not {"torch", "cuda.bindings"} & set(sys.modules)
 """
-    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    ran = subprocess.run([sys.executable, "-Pc", program], capture_output=True, check=False)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, b"", b"")

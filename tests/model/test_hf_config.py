@@ -273,7 +273,7 @@ def test_reading_imports_neither_torch_nor_transformers():
         f"import sys, kvflow.model as m; m.ModelSpec.from_hf_config({HYBRID});"
         "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert subprocess.run([sys.executable, "-Pc", code], check=False).returncode == 0
 
 
 MIXED = ModelSpec(

@@ -65,7 +65,7 @@ def test_mooncake_in_a_network_of_its_own():
         pytest.skip("Mooncake is not installed")
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("`unshare` and `ip` cannot make a private network here")
-    tests = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "Mooncake", "--show-capture=no"]
+    tests = [sys.executable, "-Pm", "pytest", __file__, "-q", "-k", "Mooncake", "--show-capture=no"]
     assert subprocess.run([*isolated, *tests]).returncode == 0
 
 

@@ -42,7 +42,7 @@ manager = asyncio.new_event_loop().run_until_complete(work())
 
 
 def test_a_program_ends_with_its_manager_open_and_its_writes_hanging(tmp_path):
-    ended = subprocess.run([sys.executable, "-c", LEFT_OPEN, tmp_path], timeout=60)
+    ended = subprocess.run([sys.executable, "-Pc", LEFT_OPEN, tmp_path], timeout=60)
     assert ended.returncode == 0
 
 

@@ -123,7 +123,7 @@ class Mooncake:
         self.programs = [
             Program(master, lambda: _listens(port) and _listens(admin_port)),
             Program(
-                [sys.executable, "-c", LEND, self._master, size, lent],
+                [sys.executable, "-Pc", LEND, self._master, size, lent],
                 lambda: lent.exists() and not lent.unlink(),
             ),
         ]

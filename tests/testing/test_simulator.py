@@ -122,7 +122,7 @@ def test_a_new_public_call_is_missed_until_it_has_an_action(monkeypatch):
 
 
 def test_another_process_replays_the_same_events():
-    command = [sys.executable, "-m", "kvflow.testing.simulator", "--seeds", "0:20", "--trace"]
+    command = [sys.executable, "-Pm", "kvflow.testing.simulator", "--seeds", "0:20", "--trace"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed.startswith("".join(f"{simulate(seed)}\n" for seed in range(20)))
     assert "20 seeds, 0 failed" in printed

@@ -45,7 +45,7 @@ class Instance:
                 "handoff_timeout": 60,
             },
         }
-        serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder / "model"]
+        serve = [sys.executable, "-Pm", "vllm.entrypoints.cli.main", "serve", folder / "model"]
         self._process = subprocess.Popen(
             [
                 *serve,
@@ -61,8 +61,12 @@ class Instance:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        stack.callback(self._process.wait)
-        stack.callback(os.killpg, self._process.pid, signal.SIGKILL)
+        stack.callback(self._kill)
+
+    def _kill(self):
+        with contextlib.suppress(ProcessLookupError):  # It would hide why a start failed.
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
     def wait_until_ready(self):
         while True:
